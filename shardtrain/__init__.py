@@ -1,0 +1,1 @@
+"""Shard an unchanged LightningModule according to a YAML config."""

@@ -1,0 +1,1 @@
+"""The mesh and its collectives, real and simulated."""

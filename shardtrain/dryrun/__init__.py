@@ -1,0 +1,1 @@
+"""Checks of a job in one process, and their report."""

@@ -1,0 +1,1 @@
+"""Config to Plan: plain data, with no process group."""

@@ -1,0 +1,171 @@
+"""Geometry: which elements of a tensor each rank holds.
+
+A layout cuts twice. The tensor axis cuts the whole tensor into one *slice* per tensor rank, and the
+shard axis places each slice. A rank keeps its boxes one after another in one 1-D *local* tensor.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from shardtrain.plan.mesh import Position
+
+Shape = tuple[int, ...]
+Span = tuple[int, int]  # start and length
+
+
+class Box(NamedTuple):
+    offsets: Shape
+    sizes: Shape
+
+    @property
+    def numel(self) -> int:
+        return prod(self.sizes)
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.offsets, self.sizes, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCut:
+    """Tensor rank `t` takes `spans[t]` along `dim`, joined: one span, or one per fused part."""
+
+    dim: int
+    spans: tuple[tuple[Span, ...], ...]
+
+    def length(self, tensor_rank: int) -> int:
+        return sum(length for _, length in self.spans[tensor_rank])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat:
+    """The slice lies at `start` in a flat buffer, of which each shard rank holds `chunk` elements.
+
+    Parameters that share a buffer have the same `buffer` number, which is unique within a plan.
+    """
+
+    buffer: int
+    start: int
+    chunk: int
+
+    def span(self, numel: int, shard_rank: int) -> Span:
+        """The run of the slice's elements that a shard rank holds."""
+        first = shard_rank * self.chunk - self.start
+        start, stop = (min(max(edge, 0), numel) for edge in (first, first + self.chunk))
+        return start, stop - start
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """`held[t][s]` are the non-empty boxes of tensor rank `t`'s slice on shard rank `s`.
+
+    `held` has a single entry when all slices are placed alike.
+    """
+
+    held: tuple[tuple[tuple[Box, ...], ...], ...]
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """Every shard rank holds the whole slice."""
+
+
+Placement = Flat | Boxes | Replicated
+
+
+class Region(NamedTuple):
+    """A box of the whole tensor, and where it lies in the local tensor.
+
+    It is `local[start : start + prod(block)].view(block)[within.index]`.
+    """
+
+    box: Box
+    start: int
+    block: Shape
+    within: Box
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    shape: Shape
+    placement: Placement
+    cut: TensorCut | None = None
+
+    def slice_shape(self, tensor_rank: int) -> Shape:
+        if self.cut is None:
+            return self.shape
+        return _with(self.shape, self.cut.dim, self.cut.length(tensor_rank))
+
+    def boxes(self, at: Position) -> tuple[Box, ...]:
+        """The rank's boxes, in the slice's coordinates and the local tensor's order."""
+        shape, placement = self.slice_shape(at.tensor), self.placement
+        if isinstance(placement, Boxes):
+            return placement.held[at.tensor if len(placement.held) > 1 else 0][at.shard]
+        numel = prod(shape)
+        start, length = placement.span(numel, at.shard) if isinstance(placement, Flat) else (0, numel)
+        return tuple(_boxes_of_run(shape, start, start + length))
+
+    def local_numel(self, at: Position) -> int:
+        if isinstance(self.placement, Flat):
+            return self.placement.span(prod(self.slice_shape(at.tensor)), at.shard)[1]
+        return sum(box.numel for box in self.boxes(at))
+
+    def regions(self, at: Position) -> Iterator[Region]:
+        """The rank's boxes in the whole tensor's coordinates."""
+        start = 0
+        for box in self.boxes(at):
+            for whole, within in self._uncut(box, at.tensor):
+                yield Region(whole, start, box.sizes, within)
+            start += box.numel
+
+    def is_first_copy(self, at: Position) -> bool:
+        """True on exactly one of the ranks that hold any given element."""
+        return (
+            at.replicate == 0
+            and (at.shard == 0 or not isinstance(self.placement, Replicated))
+            and (at.tensor == 0 or self.cut is not None)
+        )
+
+    def _uncut(self, box: Box, tensor_rank: int) -> Iterator[tuple[Box, Box]]:
+        origin = (0,) * len(self.shape)
+        if self.cut is None:
+            yield box, Box(origin, box.sizes)
+            return
+        dim, joined_at = self.cut.dim, 0
+        for start, length in self.cut.spans[tensor_rank]:
+            low = max(box.offsets[dim], joined_at)
+            high = min(box.offsets[dim] + box.sizes[dim], joined_at + length)
+            if low < high:
+                sizes = _with(box.sizes, dim, high - low)
+                yield (
+                    Box(_with(box.offsets, dim, start + low - joined_at), sizes),
+                    Box(_with(origin, dim, low - box.offsets[dim]), sizes),
+                )
+            joined_at += length
+
+
+def _with(shape: Shape, dim: int, value: int) -> Shape:
+    return (*shape[:dim], value, *shape[dim + 1 :])
+
+
+def _boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Cover a run of row-major elements: a partial row, whole rows, and another partial row."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    inner, row = shape[1:], prod(shape[1:])
+    while start < stop:
+        index, into = divmod(start, row)
+        rows = 0 if into else (stop - start) // row
+        if rows:
+            yield Box((index, *(0,) * len(inner)), (rows, *inner))
+            start += rows * row
+            continue
+        length = min(row - into, stop - start)
+        for box in _boxes_of_run(inner, into, into + length):
+            yield Box((index, *box.offsets), (1, *box.sizes))
+        start += length

@@ -1,0 +1,77 @@
+"""The plan: everything that the sharding config decides about one model, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from shardtrain.plan.layout import Layout
+from shardtrain.plan.mesh import Mesh
+
+ROOT = ""  # the unit of everything that no other unit holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """How a weight computes across tensor ranks. Its layout's `cut` says how it is cut."""
+
+    kind: Literal["colwise", "rowwise", "vocab", "partial"]
+    gather_output: bool = False
+    split_input: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterPlan:
+    names: tuple[str, ...]  # several for a tied weight
+    dtype: torch.dtype
+    trainable: bool
+    layout: Layout
+    spec: str
+    spec_rule: str | None = None
+    style: Style | None = None
+    style_rule: str | None = None
+    lookup: bool = False
+    # Autocast would round this weight anyway, so it travels rounded and the numbers stay the same.
+    gather_dtype: torch.dtype | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitPlan:
+    """Parameters that are gathered together, whenever one of `modules` runs."""
+
+    modules: tuple[str, ...]
+    parameters: tuple[ParameterPlan, ...]
+
+    @property
+    def name(self) -> str:
+        return self.modules[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keys of the sharding config that do not depend on the model."""
+
+    reshard_after_forward: bool = True
+    defer_reduce: bool = False
+    gather_for_eval: bool = False
+    reduce_dtype: torch.dtype = torch.float32
+    collectives: Literal["auto", "native"] = "auto"
+    elementwise_optimizers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    mesh: Mesh
+    units: tuple[UnitPlan, ...]  # the root unit is first, even when it is empty
+    options: Options = Options()
+    checkpointed: tuple[str, ...] = ()  # module names
+    compiled: tuple[str, ...] = ()
+    divided: tuple[tuple[str, str, int], ...] = ()  # module, attribute, its value on a tensor rank
+
+    @property
+    def parameters(self) -> tuple[ParameterPlan, ...]:
+        return tuple(parameter for unit in self.units for parameter in unit.parameters)

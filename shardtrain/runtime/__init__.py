@@ -1,0 +1,1 @@
+"""Units, tensor-parallel styles, initialisation and optimizers."""

@@ -1,0 +1,1 @@
+"""The sharded parameter, its op registry and its operations."""
