@@ -1,0 +1,85 @@
+"""Next-token prediction, written for one device, around any network that gives logits."""
+
+import math
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.nn import functional as F
+
+from shardtrain.errors import ConfigError
+
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+
+
+class LanguageModel(LightningModule):
+    """A batch is token ids of shape (samples, length + 1); `forward` maps ids to logits.
+
+    The learning rate rises for `warmup_steps`. With `decay_steps` it then falls along a cosine,
+    to a tenth at that step. `prompt` starts the sample that the app shows after training.
+    """
+
+    vocab_size: int
+    context: int  # the longest input
+
+    def __init__(
+        self,
+        *,
+        optimizer: str,
+        lr: float,
+        weight_decay: float,
+        warmup_steps: int,
+        decay_steps: int | None,
+        prompt: str | None,
+    ) -> None:
+        super().__init__()
+        if optimizer.lower() not in _OPTIMIZERS:
+            raise ConfigError(f"model.optimizer: {optimizer!r} is unknown. Use adamw or sgd.")
+        self.optimizer_class = _OPTIMIZERS[optimizer.lower()]
+        self.lr, self.weight_decay = lr, weight_decay
+        self.warmup_steps, self.decay_steps = warmup_steps, decay_steps
+        self.prompt = prompt
+
+    def loss(self, tokens: Tensor) -> Tensor:
+        logits = self(tokens[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        loss = self.loss(batch)
+        self.log("train/loss", loss, prog_bar=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
+        self.log("val/loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trained = [p for p in self.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        optimizer = self.optimizer_class([group for group in groups if group["params"]], lr=self.lr)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self._lr_factor)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def _lr_factor(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.decay_steps is None:
+            return 1.0
+        done = min((step - self.warmup_steps) / max(self.decay_steps - self.warmup_steps, 1), 1.0)
+        return 0.55 + 0.45 * math.cos(math.pi * done)
+
+    @torch.no_grad()
+    def generate(self, prompt: list[int], length: int, temperature: float = 0.7) -> list[int]:
+        """Continue `prompt`. Every rank must call this, and all of them draw the same tokens."""
+        tokens, generator = list(prompt), torch.Generator().manual_seed(0)
+        for _ in range(length):
+            logits = self(torch.tensor([tokens[-self.context :]], device=self.device))[0, -1]
+            odds = torch.softmax(logits.float().cpu() / temperature, dim=0)
+            tokens.append(int(torch.multinomial(odds, 1, generator=generator)))
+        return tokens
