@@ -1,0 +1,144 @@
+"""A model, a config and a mesh make a Plan. Nothing here changes the model or reads its values."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from math import prod
+
+import torch
+from torch import nn
+
+from shardtrain.plan.config import ShardingConfig
+from shardtrain.plan.layout import Flat, Layout, Placement, Replicated, TensorCut
+from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.model import Matches, Model, Weight, check_agreement, deciding_rules, is_conv1d
+from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
+from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
+from shardtrain.plan.rules import Rule, Spec
+from shardtrain.plan.styles import Split, plan_styles
+from shardtrain.plan.units import find_units, select_modules
+
+ALIGNMENT = 8  # elements: 16 bytes in half precision, which vectorised kernels want
+
+_ROUNDING_LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_PROJECTIONS = ("in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+def make_plan(
+    module: nn.Module,
+    config: ShardingConfig,
+    mesh: Mesh,
+    *,
+    autocast_dtype: torch.dtype | None = None,
+) -> Plan:
+    model = Model(module)
+    matches = {r: model.match_parameters(f"{r.key}.match", r.match) for r in config.rules}
+    rules = _spec_rules(model, matches, mesh)
+    lookups = {weight: rule for weight, rule in rules.items() if rule.spec and rule.spec.lookup}
+    for weight, rule in lookups.items():
+        check_lookup(model, weight, rule)
+    splits, divided = plan_styles(model, matches, lookups, mesh.tensor, config.tp_plan)
+    cuts = {weight: split.cut for weight, split in splits.items() if split.cut}
+    slices = {weight: _slices(weight, cuts.get(weight)) for weight in model.weights}
+    rounded = {w: autocast_dtype if _is_rounded(model, w) else None for w in model.weights}
+
+    units = find_units(model, config.units)
+    placements = place(rules, slices, mesh.shard)
+    buffers = count()
+    for weights in units.values():
+        kinds: dict[object, list[Weight]] = {}
+        for w in weights:
+            if w not in placements:
+                kinds.setdefault((w.dtype, rounded[w], w.trainable, w in cuts), []).append(w)
+        for alike in kinds.values():
+            placements.update(_pack(alike, slices, next(buffers), mesh.shard))
+
+    plans = {
+        w: _parameter(w, placements[w], rules.get(w), splits.get(w), rounded[w])
+        for w in model.weights
+    }
+    return Plan(
+        mesh=mesh,
+        units=tuple(
+            UnitPlan(modules=(name,), parameters=tuple(plans[weight] for weight in weights))
+            for name, weights in units.items()
+        ),
+        options=config.options,
+        checkpointed=select_modules(
+            model, "sharding.activation_checkpointing", config.activation_checkpointing, units
+        ),
+        compiled=select_modules(model, "sharding.compile", config.compile, units),
+        divided=divided,
+    )
+
+
+def _spec_rules(model: Model, matches: Matches, mesh: Mesh) -> dict[Weight, Rule]:
+    placing = {rule: names for rule, names in matches.items() if rule.spec}
+    for rule in placing:
+        check_ranks(rule, rule.spec or Spec(), mesh.shard)
+    chosen = {}
+    for weight in model.weights:
+        if rules := deciding_rules(weight, placing):
+            check_agreement(weight, rules, placing, lambda rule: rule.spec, "spec")
+            chosen[weight] = rules[0]
+    return chosen
+
+
+def _slices(weight: Weight, cut: TensorCut | None) -> Slices:
+    layout = Layout(shape=weight.shape, placement=Replicated(), cut=cut)
+    shapes = tuple(layout.slice_shape(rank) for rank in range(len(cut.spans) if cut else 1))
+    return shapes if len(set(shapes)) > 1 else shapes[:1]
+
+
+def _is_rounded(model: Model, weight: Weight) -> bool:
+    """Whether every module that holds the weight hands it to an operation that autocast rounds."""
+    owners = model.owners(weight)
+    return weight.dtype == torch.float32 and all(_rounds(m, leaf) for _, m, leaf in owners)
+
+
+def _rounds(module: nn.Module, leaf: str) -> bool:
+    forward = type(module).forward  # a subclass with a forward of its own may want full precision
+    if forward is nn.MultiheadAttention.forward:
+        return leaf in _PROJECTIONS
+    stock = any(forward is layer.forward for layer in _ROUNDING_LAYERS) or is_conv1d(module)
+    return stock and leaf in ("weight", "bias")
+
+
+def _pack(
+    weights: Iterable[Weight], slices: Mapping[Weight, Slices], buffer: int, shard: int
+) -> Iterator[tuple[Weight, Flat]]:
+    """Lay weights end to end, each with room for its largest slice, so tensor ranks agree."""
+    starts, total = {}, 0
+    for weight in weights:
+        starts[weight] = _aligned(total)
+        total = starts[weight] + max(map(prod, slices[weight]))
+    chunk = max(_aligned(-(-total // shard)), ALIGNMENT)
+    return ((w, Flat(buffer=buffer, start=start, chunk=chunk)) for w, start in starts.items())
+
+
+def _aligned(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
+
+
+def _parameter(
+    weight: Weight,
+    placement: Placement,
+    rule: Rule | None,
+    split: Split | None,
+    gather_dtype: torch.dtype | None,
+) -> ParameterPlan:
+    spec = rule.spec if rule and rule.spec else Spec()
+    return ParameterPlan(
+        names=tuple(weight.names),
+        dtype=weight.dtype,
+        trainable=weight.trainable,
+        layout=Layout(shape=weight.shape, placement=placement, cut=split.cut if split else None),
+        spec=spec.kind,
+        spec_rule=rule.name if rule else None,
+        style=split.style if split else None,
+        style_rule=split.claim.rule if split else None,
+        lookup=spec.lookup,
+        gather_dtype=gather_dtype,
+    )

@@ -1,0 +1,145 @@
+"""Which `parallel` style is asked for each weight: by the rules, or else by the model's own plan."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan.model import (
+    Matches,
+    Model,
+    Weight,
+    ancestors,
+    check_agreement,
+    deciding_rules,
+    joined,
+    parent,
+)
+from shardtrain.plan.rules import Parallel, Rule
+
+TP_PLAN = "tp_plan"
+NONE = Parallel(kind="none")
+VOCAB = Parallel(kind="vocab")
+GATHERED = Parallel(kind="colwise", gather_output=True)
+
+_TRANSFORMERS_STYLES = {
+    "colwise": Parallel(kind="colwise"),
+    "unit_colwise": Parallel(kind="colwise"),
+    "packed_colwise": Parallel(kind="colwise", fused=(1, 1)),
+    "colwise_gather_output": GATHERED,
+    "colwise_rep": GATHERED,
+    "rowwise": Parallel(kind="rowwise"),
+    "unit_rowwise": Parallel(kind="rowwise"),
+    "rowwise_split_input": Parallel(kind="rowwise", split_input=True),
+    "rowwise_rep": Parallel(kind="rowwise", split_input=True),
+    "embedding_rowwise": VOCAB,
+    "embedding_colwise": GATHERED,
+    "replicated_with_grad_allreduce": Parallel(kind="partial"),
+    "replicate": NONE,
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    parallel: Parallel
+    rule: str  # a rule's name, or TP_PLAN
+    from_model: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"sharding.{TP_PLAN}" if self.from_model else f"sharding.rules.{self.rule}"
+
+
+def find_claims(
+    model: Model, matches: Matches, lookups: Mapping[Weight, Rule], use_tp_plan: bool
+) -> dict[Weight, Claim]:
+    styling = {rule: names for rule, names in matches.items() if rule.parallel}
+    own = dict(_own_styles(model)) if use_tp_plan else {}
+    claims = {}
+    for weight in model.weights:
+        claim = _ruled(model, weight, styling)
+        if claim is None and weight not in lookups:
+            claim = _planned(model, weight, own)
+        if claim is None or _stays_whole(model, weight, claim.parallel):
+            continue
+        if weight in lookups and claim.parallel != NONE:
+            raise ConfigError(
+                f"{claim.key}: {weight.name} is a lookup table by rule {lookups[weight].name}, so "
+                f"it cannot also be {claim.parallel.kind}. Add parallel: none to a later rule "
+                "for it, or remove lookup."
+            )
+        claims[weight] = claim
+    return claims
+
+
+def _ruled(model: Model, weight: Weight, styling: Matches) -> Claim | None:
+    if not (rules := deciding_rules(weight, styling)):
+        return None
+    meant = {rule: _as_tied(model, weight, rule.parallel or NONE) for rule in rules}
+    check_agreement(weight, rules, styling, meant.get, "parallel style")
+    return Claim(meant[rules[0]], rules[0].name)
+
+
+def _planned(model: Model, weight: Weight, own: Mapping[str, tuple[str, str]]) -> Claim | None:
+    entries = [own[name] for name in weight.names if name in own]
+    for target, style in entries:
+        if style not in _TRANSFORMERS_STYLES:
+            raise ConfigError(
+                f"sharding.tp_plan: the model's plan gives {target} the style {style}, which is "
+                "not supported. Leave that part unsplit with a rule such as "
+                f'{{match: "{_generic(parent(target) or target)}", parallel: none}}, or set '
+                "sharding.tp_plan to false and write rules."
+            )
+    meant = {_as_tied(model, weight, _TRANSFORMERS_STYLES[style]) for _, style in entries}
+    if not meant:
+        return None
+    # transformers would untie a weight whose names it treats differently. Here it stays whole.
+    parallel = meant.pop() if len(meant) == 1 else NONE
+    if all(isinstance(owner, nn.Embedding) for _, owner, _ in model.owners(weight)):
+        parallel = {"rowwise": VOCAB, "colwise": GATHERED}.get(parallel.kind, parallel)
+    return Claim(parallel, TP_PLAN, from_model=True)
+
+
+def _as_tied(model: Model, weight: Weight, parallel: Parallel) -> Parallel:
+    """A gathered head that is tied to an embedding is cut by rows of the table: that is `vocab`."""
+    is_table = {isinstance(owner, nn.Embedding) for _, owner, _ in model.owners(weight)}
+    return VOCAB if len(is_table) > 1 and replace(parallel, fused=()) == GATHERED else parallel
+
+
+def _stays_whole(model: Model, weight: Weight, parallel: Parallel) -> bool:
+    """Of a low-rank adapter's two factors, only the one on the layer's cut side is cut."""
+    uncut = {"colwise": "lora_A", "rowwise": "lora_B"}.get(parallel.kind)
+    return uncut is not None and uncut in weight.name.split(".")[-3:-1]
+
+
+def _own_styles(model: Model) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Parameter names, each with the entry of a transformers plan that covers it.
+
+    Inner models come first, so that an outer model's plan overrides theirs.
+    """
+    for prefix, module in reversed(model.modules.items()):
+        if not (plan := _own_plan(module)):
+            continue
+        for name in model.under(prefix):
+            relative = name[len(prefix) :].lstrip(".")
+            for target in (relative, *ancestors(relative)):
+                if style := plan.get(target) or plan.get(_generic(target)):
+                    yield name, (joined(prefix, target), str(style))
+                    break
+
+
+def _own_plan(module: nn.Module) -> Mapping[str, object]:
+    # Wrappers forward unknown attributes to the model inside, where the names are shorter.
+    if "_tp_plan" not in vars(module) and not hasattr(type(module), "_tp_plan"):
+        return {}
+    plan = inspect.getattr_static(module, "_tp_plan")
+    if plan is None and getattr(module, "base_model", None) is module:
+        plan = getattr(vars(module).get("config"), "base_model_tp_plan", None)
+    return plan if isinstance(plan, Mapping) else {}
+
+
+def _generic(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

@@ -1,0 +1,135 @@
+"""The sharding config, with every check that needs no model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from math import prod
+from os import PathLike
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan import values
+from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.plan import Options
+from shardtrain.plan.rules import Rule, read_rules
+from shardtrain.plan.source import plain_data
+
+REST = -1  # the size of the axis that takes the ranks that are left
+
+_AXES = ("replicate", "shard", "tensor")
+_DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float64": torch.float64,
+}
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSizes:
+    replicate: int = 1
+    shard: int = REST
+    tensor: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardingConfig:
+    mesh: MeshSizes = MeshSizes()
+    units: tuple[str, ...] | None = None  # globs; None is `auto`
+    rules: tuple[Rule, ...] = ()
+    tp_plan: bool = True
+    activation_checkpointing: bool | tuple[str, ...] = False
+    compile: bool | tuple[str, ...] = False
+    options: Options = field(default_factory=Options)
+
+    def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
+        sizes = {axis: getattr(self.mesh, axis) for axis in _AXES}
+        fixed = prod(size for size in sizes.values() if size != REST)
+        has_rest = REST in sizes.values()
+        if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
+            shown = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size != REST)
+            needed = f"a multiple of {fixed}" if has_rest else fixed
+            raise ConfigError(
+                f"sharding.mesh: {shown} needs {needed} ranks, but the job has {world_size}. "
+                f"Choose sizes that divide {world_size} ({REST} takes the ranks that are left), "
+                "or change trainer.devices or trainer.num_nodes."
+            )
+        mesh = Mesh(**{a: world_size // fixed if n == REST else n for a, n in sizes.items()})
+        if ranks_per_node and ranks_per_node < world_size and ranks_per_node % mesh.tensor:
+            raise ConfigError(
+                f"sharding.mesh.tensor: groups of {mesh.tensor} would span nodes of "
+                f"{ranks_per_node} ranks. Set it to {values.divisors(ranks_per_node)}."
+            )
+        return mesh
+
+
+def load_config(
+    source: Mapping[str, Any] | DictConfig | str | PathLike[str] | ShardingConfig | None,
+) -> ShardingConfig:
+    if isinstance(source, ShardingConfig):
+        return source
+    given = values.fields("sharding", plain_data(source), _READERS)
+    read = {name: _READERS[name](f"sharding.{name}", value) for name, value in given.items()}
+    options = {f.name: read.pop(f.name) for f in fields(Options) if f.name in read}
+    return ShardingConfig(**read, options=Options(**options))
+
+
+def _read_mesh(key: str, value: object) -> MeshSizes:
+    given = values.fields(key, value, _AXES)
+    sizes = {axis: values.integer(f"{key}.{axis}", size) for axis, size in given.items()}
+    for axis, size in sizes.items():
+        if size < 1 and size != REST:
+            raise values.wrong(f"{key}.{axis}", size, f"1 or more, or {REST} for the ranks left")
+    rest = [axis for axis, size in sizes.items() if size == REST]
+    if len(rest) > 1:
+        raise ConfigError(
+            f"{key}: {values.listed(rest, 'and')} are each {REST}, but only one axis can take "
+            "the ranks that are left. Give the others a size."
+        )
+    return MeshSizes(**({"shard": 1} | sizes if rest else sizes))
+
+
+def _read_units(key: str, value: object) -> tuple[str, ...] | None:
+    if isinstance(value, bool):
+        raise values.wrong(key, value, "auto, or globs of module names")
+    globs = values.several(key, value, values.text)
+    return None if [glob.lower() for glob in globs] == ["auto"] else globs
+
+
+def _read_selection(key: str, value: object) -> bool | tuple[str, ...]:
+    if (answer := values.truth(value)) is not None:
+        return answer
+    if not isinstance(value, str | list):
+        raise values.wrong(key, value, "true, false, or globs of module names")
+    return values.several(key, value, values.text) or False
+
+
+def _read_dtype(key: str, value: object) -> torch.dtype:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _DTYPES[values.choice(key, _SHORT_DTYPES.get(name, name), _DTYPES)]
+
+
+def _read_import_path(key: str, value: object) -> str:
+    parts = value.strip().split(".") if isinstance(value, str) else []
+    if len(parts) < 2 or not all(part.isidentifier() for part in parts):
+        raise values.wrong(key, value, "a class's import path, such as lion_pytorch.Lion")
+    return ".".join(parts)
+
+
+_READERS: dict[str, Any] = {
+    "mesh": _read_mesh,
+    "units": _read_units,
+    "rules": lambda _, value: read_rules(value),
+    "tp_plan": values.flag,
+    "activation_checkpointing": _read_selection,
+    "compile": _read_selection,
+    "reshard_after_forward": values.flag,
+    "defer_reduce": values.flag,
+    "gather_for_eval": values.flag,
+    "reduce_dtype": _read_dtype,
+    "collectives": lambda key, value: values.choice(key, value, ("auto", "native")),
+    "elementwise_optimizers": lambda key, value: values.several(key, value, _read_import_path),
+}

@@ -1,0 +1,162 @@
+"""What planning may know about a model: names, shapes and classes, and globs over the names."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.plan.layout import Shape
+from shardtrain.plan.plan import ROOT
+from shardtrain.plan.rules import Rule
+
+
+@dataclass(eq=False, kw_only=True)
+class Weight:
+    """One parameter, under all of its names."""
+
+    shape: Shape
+    dtype: torch.dtype
+    trainable: bool
+    names: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+class Model:
+    """An index of a module tree. A module registered twice appears under both names."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
+        self.named: dict[str, Weight] = {}
+        self._under: dict[str, list[str]] = {}
+        self._first_name: dict[int, str] = {}
+        weights: dict[int, Weight] = {}
+        for prefix, module in self.modules.items():
+            self._first_name.setdefault(id(module), prefix)
+            for leaf, parameter in module._parameters.items():
+                if parameter is not None:
+                    name = joined(prefix, leaf)
+                    self._add(name, weights.setdefault(id(parameter), _weight(name, parameter)))
+        self.weights = list(weights.values())
+
+    def _add(self, name: str, weight: Weight) -> None:
+        weight.names.append(name)
+        self.named[name] = weight
+        for holder in (name, *ancestors(name)):
+            self._under.setdefault(holder, []).append(name)
+
+    def under(self, name: str) -> list[str]:
+        """The parameter names that a module's or parameter's name stands for."""
+        return self._under.get(name, [])
+
+    def first_name(self, module_name: str) -> str:
+        return self._first_name[id(self.modules[module_name])]
+
+    def owners(self, weight: Weight) -> list[tuple[str, nn.Module, str]]:
+        """Each module that holds the weight, with its name and the weight's name in it."""
+        places = (name.rpartition(".") for name in weight.names)
+        return [(owner, self.modules[owner], leaf) for owner, _, leaf in places]
+
+    def children(self, name: str) -> dict[str, nn.Module]:
+        children = self.modules[name]._modules.items()
+        return {joined(name, leaf): child for leaf, child in children if child is not None}
+
+    def match_parameters(self, key: str, globs: Iterable[str]) -> frozenset[str]:
+        matches = (n for glob in globs for n in _matching(key, glob, self._under, "parameter"))
+        return frozenset(name for match in matches for name in self._under[match])
+
+    def match_modules(self, key: str, glob: str) -> list[str]:
+        """The outermost matches: `*` crosses dots, so `layers.*` matches the blocks' insides too."""
+        matches = dict.fromkeys(_matching(key, glob, self.modules, "module"))
+        return [name for name in matches if not any(up in matches for up in ancestors(name))]
+
+
+Matches = Mapping[Rule, frozenset[str]]  # in the config's order
+
+
+def deciding_rules(weight: Weight, matches: Matches) -> list[Rule]:
+    """The rules that have the last word on some name of a weight; the very last comes first.
+
+    A rule that was overridden under one name of a tied weight is overridden under all of them.
+    """
+    deciding: list[Rule] = []
+    taken: set[str] = set()
+    for rule, matched in reversed(list(matches.items())):
+        if names := matched.intersection(weight.names):
+            if taken.isdisjoint(names):
+                deciding.append(rule)
+            taken |= names
+    return deciding
+
+
+def check_agreement(
+    weight: Weight, rules: list[Rule], matches: Matches, choice: Callable[[Rule], object], what: str
+) -> None:
+    for other in rules[1:]:
+        if choice(other) != choice(rules[0]):
+            mine, its = (min(matches[r].intersection(weight.names)) for r in (rules[0], other))
+            raise ConfigError(
+                f"{rules[0].key}: {mine} is tied to {its}, to which rule {other.name} gives "
+                f"another {what}. They are one tensor: make the rules agree, or remove one."
+            )
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """The modules around a name, from the innermost to the root."""
+    while name:
+        name = parent(name)
+        yield name
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' Conv1D: a linear layer whose weight is stored transposed."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
+
+
+def _weight(name: str, parameter: torch.Tensor) -> Weight:
+    if nn.parameter.is_lazy(parameter):
+        raise ShardingError(
+            f"{name} belongs to a lazy module and has no shape yet. "
+            "Run one batch through the model before it is sharded."
+        )
+    shape = tuple(parameter.shape)
+    return Weight(shape=shape, dtype=parameter.dtype, trainable=parameter.requires_grad)
+
+
+def _matching(key: str, glob: str, names: Iterable[str], noun: str) -> list[str]:
+    candidates = [name for name in names if name != ROOT]
+    if found := list(filter(re.compile(fnmatch.translate(glob)).match, candidates)):
+        return found
+    raise ConfigError(f"{key}: {glob!r} matches no {noun}. {_near_names(glob, candidates)}")
+
+
+def _near_names(glob: str, names: list[str]) -> str:
+    """Compare the glob with each name's tail, and show one name of each repeated block."""
+    bare = glob.strip("*.").lower()[:200]
+    length = bare.count(".") + 1
+    examples = {re.sub(r"\d+(?=\.|$)", "*", name): name for name in reversed(names)}
+
+    def likeness(folded: str) -> float:
+        tail = ".".join(folded.lower().split(".")[-length:])
+        return max(difflib.SequenceMatcher(None, bare, n).ratio() for n in (tail, folded.lower()))
+
+    nearest = sorted(reversed(examples), key=likeness, reverse=True)[:3]
+    if not nearest:
+        return "The model has none: remove it."
+    shown = ", ".join(examples[folded] for folded in nearest)
+    return f"The nearest names are {shown}. Correct the glob, which must match a whole name."

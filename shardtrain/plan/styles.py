@@ -1,0 +1,161 @@
+"""From a `parallel` style to the cut of each weight along the tensor axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import nn
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan.claims import GATHERED, Claim, find_claims
+from shardtrain.plan.layout import TensorCut
+from shardtrain.plan.model import Matches, Model, Weight, is_conv1d, joined, parent
+from shardtrain.plan.pairing import Divided, Layer, check_layers, divided_attributes
+from shardtrain.plan.placement import check_plain_table, spans_of
+from shardtrain.plan.plan import Style
+from shardtrain.plan.rules import Rule
+
+
+@dataclass(frozen=True)
+class Split:
+    """What the tensor axis does to one weight."""
+
+    claim: Claim
+    style: Style
+    cut: TensorCut | None = None
+
+
+def plan_styles(
+    model: Model, matches: Matches, lookups: Mapping[Weight, Rule], tensor: int, use_tp_plan: bool
+) -> tuple[dict[Weight, Split], Divided]:
+    if tensor == 1:
+        return {}, ()
+    claims = find_claims(model, matches, lookups, use_tp_plan)
+    layers = {
+        weight: _layers(model, weight, claim)
+        for weight, claim in claims.items()
+        if claim.parallel.kind not in ("none", "partial") and not _is_bias(model, weight)
+    }
+    if not layers:
+        raise ConfigError(
+            f"sharding.mesh.tensor: is {tensor}, but no weight has a parallel style that cuts it, "
+            "so tensor ranks would only repeat each other. Add colwise and rowwise rules (presets: "
+            "gpt, llama, gpt2, bert), use a model with a tp_plan, or set it to 1."
+        )
+    every_layer = [layer for owners in layers.values() for layer in owners]
+    check_layers(model, every_layer, tensor)
+    splits = {weight: _split(owners[0], tensor) for weight, owners in layers.items()}
+    splits |= _bias_splits(model, layers, splits, claims)
+    for weight, claim in claims.items():
+        if claim.parallel.kind == "partial" and not _follows_cut(model, weight, layers):
+            splits[weight] = Split(claim, Style(kind="partial"))
+    return splits, divided_attributes(model, every_layer, tensor)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def _is_bias(model: Model, weight: Weight) -> bool:
+    return any(leaf == "bias" and _is_linear(owner) for _, owner, leaf in model.owners(weight))
+
+
+def _follows_cut(model: Model, weight: Weight, layers: Mapping[Weight, list[Layer]]) -> bool:
+    names = (joined(name, "weight") for name, _, leaf in model.owners(weight) if leaf == "bias")
+    return any(model.named.get(name) in layers for name in names)
+
+
+def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
+    """Each module that computes with a cut weight."""
+    layers = []
+    for name, module, leaf in model.owners(weight):
+        if reason := _why_not(model, name, leaf, claim):
+            fix = "Narrow match to the layers that are meant, or add"
+            raise ConfigError(
+                f"{claim.key}: {joined(name, leaf)} cannot be {claim.parallel.kind}: {reason}. "
+                f"{'Add' if claim.from_model else fix} a later rule with parallel: none for it."
+            )
+        is_table = isinstance(module, nn.Embedding)
+        if is_table:
+            check_plain_table(claim.key, name, module, claim.parallel.kind)
+        outputs = 1 if is_table or is_conv1d(module) else 0
+        dim = {"colwise": outputs, "rowwise": 1 - outputs, "vocab": 0}[claim.parallel.kind]
+        layers.append(Layer(name=name, claim=claim, shape=weight.shape, dim=dim))
+    if len({layer.dim for layer in layers}) > 1:
+        raise ConfigError(
+            f"{claim.key}: {' and '.join(weight.names)} are one tensor, which their modules would "
+            "cut along different dimensions. Give it parallel: none."
+        )
+    return layers
+
+
+def _why_not(model: Model, name: str, leaf: str, claim: Claim) -> str | None:
+    module, kind = model.modules[name], claim.parallel.kind
+    if ".parametrizations." in f".{name}." or (_is_linear(module) and leaf != "weight"):
+        return "the layer computes its weight from it, and needs all of it for that"
+    if any(isinstance(model.modules[n], nn.MultiheadAttention) for n in (name, parent(name))):
+        return "nn.MultiheadAttention applies its projections inside one operation"
+    if isinstance(module, nn.Embedding) and leaf == "weight":
+        if kind == "vocab" or claim.parallel == GATHERED:
+            return None
+        return "it is an Embedding's table, which takes vocab"
+    if isinstance(module, nn.Linear) or (is_conv1d(module) and kind != "vocab"):
+        return None
+    takers = "an Embedding or a Linear head" if kind == "vocab" else "a Linear or Conv1D"
+    return f"it belongs to a {type(module).__name__}, and {kind} is for the weight of {takers}"
+
+
+def _split(layer: Layer, tensor: int) -> Split:
+    parallel = layer.claim.parallel
+    by_part = [
+        spans_of((length // tensor + (rank < length % tensor) for rank in range(tensor)), start)
+        for start, length in spans_of(layer.parts)
+    ]
+    style = Style(
+        kind=cast(Any, parallel.kind),
+        gather_output=parallel.gather_output or parallel.kind == "vocab",
+        split_input=parallel.split_input,
+    )
+    return Split(
+        layer.claim, style, TensorCut(dim=layer.dim, spans=tuple(zip(*by_part, strict=True)))
+    )
+
+
+def _bias_splits(
+    model: Model,
+    layers: Mapping[Weight, list[Layer]],
+    splits: Mapping[Weight, Split],
+    claims: Mapping[Weight, Claim],
+) -> dict[Weight, Split]:
+    """A bias is cut with its layer's outputs. After a row split it is added once, whole."""
+    weight_of = {layer.name: weight for weight, owners in layers.items() for layer in owners}
+    found = {}
+    for bias in model.weights:
+        names = [name for name, m, leaf in model.owners(bias) if leaf == "bias" and _is_linear(m)]
+        if not names:
+            continue
+        followed = [splits[weight_of[name]] if name in weight_of else None for name in names]
+        split = followed[0]
+        if len({(s.style, s.cut) if s else None for s in followed}) > 1:
+            key = next(s.claim.key for s in followed if s)
+            raise ConfigError(
+                f"{key}: {' and '.join(names)} share a bias, but not a style. Give them the same."
+            )
+        _check_bias_claim(bias, claims.get(bias), split)
+        if split and split.cut and split.style.kind != "rowwise":
+            found[bias] = Split(split.claim, split.style, TensorCut(dim=0, spans=split.cut.spans))
+    return found
+
+
+def _check_bias_claim(bias: Weight, claim: Claim | None, split: Split | None) -> None:
+    if claim is None:
+        return
+    if split is None:
+        stray = claim.parallel.kind not in ("none", "partial") and not claim.from_model
+    else:
+        stray = claim.parallel.kind == "partial" and not claim.from_model
+    if stray:
+        raise ConfigError(
+            f"{claim.key}: {bias.name} is given {claim.parallel.kind}, but its layer's weight is "
+            "not. A bias follows its weight: match the layer instead."
+        )

@@ -1,0 +1,153 @@
+"""A plan in a few figures, as plain data for display and comparison."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import prod
+
+from shardtrain.plan.layout import Boxes, Flat, Layout, Placement, Replicated, Shape
+from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.plan import ParameterPlan, Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One parameter, or the same parameter of several repeated blocks."""
+
+    name: str  # such as net.layers.[0-11].attn.q.weight
+    unit: str  # folded alike; empty for the root
+    tied: tuple[str, ...]  # its other names
+    count: int
+    bytes: int  # of all `count` parameters, whole
+    shape: Shape
+    dtype: str
+    trainable: bool
+    spec: str
+    spec_rule: str | None
+    lookup: bool
+    ranks: str  # the shard ranks that hold any of it, such as 0-3,6
+    style: str | None
+    style_rule: str | None
+
+
+def rows(plan: Plan) -> list[Row]:
+    """Which rule placed each parameter where, with repeated blocks folded into one row."""
+    folded: dict[Row, list[tuple[str, ParameterPlan]]] = {}
+    for unit in plan.units:
+        for parameter in unit.parameters:
+            folded.setdefault(_pattern(unit.name, parameter), []).append((unit.name, parameter))
+    holders: dict[int, set[int]] = {}
+    return [_row(pattern, members, plan.mesh, holders) for pattern, members in folded.items()]
+
+
+def bytes_per_rank(plan: Plan) -> list[int]:
+    """The bytes of weights that each rank of the world holds."""
+    mesh = plan.mesh
+    layouts: dict[object, Layout] = {}
+    itemsizes: Counter[object] = Counter()
+    for parameter in plan.parameters:  # repeated blocks are worked out once
+        layout = parameter.layout
+        key = (layout.shape, layout.cut, _geometry(layout.placement))
+        layouts[key] = layout
+        itemsizes[key] += parameter.dtype.itemsize
+    held = [0] * mesh.size("model")
+    for key, layout in layouts.items():
+        for tensor_rank in range(mesh.tensor):
+            for shard_rank, numel in _holdings(layout, tensor_rank, mesh.shard):
+                held[shard_rank * mesh.tensor + tensor_rank] += numel * itemsizes[key]
+    return held * mesh.replicate
+
+
+def fingerprint(plan: Plan) -> str:
+    """Equal in two processes exactly when their plans are equal."""
+    units = [(unit.modules, len(unit.parameters)) for unit in plan.units]
+    digest = hashlib.sha256(repr((replace(plan, units=()), units)).encode())
+    placements: dict[int, bytes] = {}  # boxes are long, and shared between equal shapes
+    for parameter in plan.parameters:
+        placement = parameter.layout.placement
+        if id(placement) not in placements:
+            placements[id(placement)] = hashlib.sha256(repr(placement).encode()).digest()
+        bare = replace(parameter, layout=replace(parameter.layout, placement=Replicated()))
+        digest.update(repr(bare).encode() + placements[id(placement)])
+    return digest.hexdigest()
+
+
+def _geometry(placement: Placement) -> object:
+    if isinstance(placement, Flat):
+        return placement.start, placement.chunk
+    return id(placement) if isinstance(placement, Boxes) else placement
+
+
+def _holdings(layout: Layout, tensor_rank: int, shard: int) -> Iterator[tuple[int, int]]:
+    """The shard ranks that hold some of a slice, each with its number of elements."""
+    placement, numel = layout.placement, prod(layout.slice_shape(tensor_rank))
+    if not numel:
+        return
+    if isinstance(placement, Flat):
+        first, last = (
+            at // placement.chunk for at in (placement.start, placement.start + numel - 1)
+        )
+        yield from ((rank, placement.span(numel, rank)[1]) for rank in range(first, last + 1))
+    elif isinstance(placement, Boxes):
+        held = enumerate(placement.held[tensor_rank % len(placement.held)])
+        yield from ((rank, sum(box.numel for box in boxes)) for rank, boxes in held if boxes)
+    else:
+        yield from ((rank, numel) for rank in range(shard))
+
+
+def _pattern(unit: str, parameter: ParameterPlan) -> Row:
+    """A row without the numbers in its names: equal for the parameters that fold together."""
+    style = parameter.style
+    options = [o for o in ("gather_output", "split_input") if getattr(style, o, False)]
+    return Row(
+        name=_unnumbered(parameter.name),
+        unit=_unnumbered(unit),
+        tied=parameter.names[1:],
+        count=1,
+        bytes=prod(parameter.layout.shape) * parameter.dtype.itemsize,
+        shape=parameter.layout.shape,
+        dtype=str(parameter.dtype).removeprefix("torch."),
+        trainable=parameter.trainable,
+        spec=parameter.spec,
+        spec_rule=parameter.spec_rule,
+        lookup=parameter.lookup,
+        ranks="",
+        style=style and ", ".join([style.kind, *(options if style.kind != "vocab" else [])]),
+        style_rule=parameter.style_rule,
+    )
+
+
+def _row(
+    pattern: Row, members: list[tuple[str, ParameterPlan]], mesh: Mesh, holders: dict[int, set[int]]
+) -> Row:
+    ranks: set[int] = set()
+    for _, parameter in members:
+        layout = parameter.layout
+        if id(layout.placement) not in holders:  # tensor rank 0 has the largest slice
+            holders[id(layout.placement)] = {rank for rank, _ in _holdings(layout, 0, mesh.shard)}
+        ranks |= holders[id(layout.placement)]
+    return replace(
+        pattern,
+        name=_fold(parameter.name for _, parameter in members),
+        unit=_fold(unit for unit, _ in members),
+        count=len(members),
+        bytes=pattern.bytes * len(members),
+        ranks=_ranges(ranks),
+    )
+
+
+def _unnumbered(name: str) -> str:
+    return ".".join("#" if part.isdecimal() else part for part in name.split("."))
+
+
+def _fold(names: Iterable[str]) -> str:
+    columns = (set(parts) for parts in zip(*(name.split(".") for name in names), strict=True))
+    return ".".join(f"[{_ranges(map(int, c))}]" if len(c) > 1 else c.pop() for c in columns)
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(numbers)), key=lambda entry: entry[1] - entry[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

@@ -1,0 +1,150 @@
+"""Which modules are units, and which unit each parameter belongs to."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan.model import Model, Weight, ancestors
+from shardtrain.plan.plan import ROOT
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+# Ranks may run different experts, but must enter the same units. Only names tell experts from layers.
+_EXPERTS = re.compile("expert", re.IGNORECASE)
+_ROUTER = re.compile("rout|gate$|gating", re.IGNORECASE)
+
+
+def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[Weight]]:
+    """Each unit's parameters, in module order, with the root first."""
+    found = _blocks(model, ROOT) if globs is None else _matched(model, "sharding.units", globs)
+    units: dict[str, list[Weight]] = {name: [] for name in (ROOT, *_in_order(model, found))}
+    for weight in model.weights:
+        first, *others = ([model.first_name(up) for up in ancestors(n)] for n in weight.names)
+        shared = (up for up in first if up in units and all(up in other for other in others))
+        units[next(shared)].append(weight)
+    return {name: weights for name, weights in units.items() if weights or name == ROOT}
+
+
+def select_modules(
+    model: Model, key: str, selection: bool | tuple[str, ...], units: Iterable[str]
+) -> tuple[str, ...]:
+    """The modules that `activation_checkpointing` or `compile` names."""
+    if selection is not True:
+        return _in_order(model, _matched(model, key, selection or ()))
+    if blocks := tuple(name for name in units if name != ROOT):
+        return blocks
+    raise ConfigError(
+        f"{key}: true stands for each unit, and this model has none but the root. "
+        "Give globs of module names here or in sharding.units."
+    )
+
+
+def _in_order(model: Model, names: Iterable[str]) -> tuple[str, ...]:
+    chosen = {model.first_name(name) for name in names}
+    return tuple(name for name in model.modules if name in chosen)
+
+
+def _matched(model: Model, key: str, globs: tuple[str, ...]) -> Iterator[str]:
+    for glob in globs:
+        found = [n for match in model.match_modules(key, glob) for n in _callable(model, match)]
+        if not found:
+            raise ConfigError(
+                f"{key}: {glob!r} matches only modules with no forward. Name one that is called."
+            )
+        yield from found
+
+
+def _callable(model: Model, name: str) -> Iterator[str]:
+    if _has_forward(model.modules[name]):
+        yield name
+    else:
+        for child in model.children(name):
+            yield from _callable(model, child)
+
+
+def _blocks(model: Model, name: str, *, repeats_only: bool = False) -> Iterator[str]:
+    """The outermost blocks under a module. `repeats_only` leaves out lone and single-layer ones."""
+    module, members = model.modules[name], _members(model, name)
+    if _holds_experts(model, name):
+        return
+    repeated = _repeated(model, name)
+    for child in members:
+        composite = bool(_members(model, child))
+        if child in repeated and composite:
+            yield from _stage_blocks(model, child, repeated) or [child]
+        elif repeats_only or not _has_forward(model.modules[child]):
+            yield from _blocks(model, child, repeats_only=repeats_only)
+        elif composite and isinstance(module, nn.ModuleList):
+            # The only block of its class, as in a hybrid or one-layer model.
+            yield from list(_blocks(model, child, repeats_only=True)) or [child]
+        elif composite:
+            yield from _blocks(model, child)
+        elif (
+            child in repeated
+            and not isinstance(module, nn.ModuleDict)
+            and _has_matrix(model, child)
+        ):
+            yield child
+
+
+def _stage_blocks(model: Model, name: str, siblings: list[str]) -> list[str]:
+    """The blocks inside a stage, such as a ResNet's; nothing if the module is itself a block."""
+    members = _members(model, name)
+    if any(_ROUTER.search(member.rpartition(".")[2]) for member in members):
+        return []
+    lists = [inner for inner in (name, *members) if not _holds_experts(model, inner)]
+    blocks = [b for inner in lists for b in _repeated(model, inner) if _members(model, b)]
+    # Stages differ in width or depth, or hold nothing else. Blocks with lists inside are all alike.
+    nothing_else = sum(len(model.under(block)) for block in blocks) == len(model.under(name))
+    if blocks and (
+        nothing_else or any(_shapes(model, s) != _shapes(model, name) for s in siblings)
+    ):
+        return blocks
+    return []
+
+
+def _members(model: Model, name: str) -> list[str]:
+    """The children that hold parameters. A parametrization is part of its layer."""
+    children = model.children(name)
+    return [n for n, child in children.items() if model.under(n) and not _parametrizes(child)]
+
+
+def _repeated(model: Model, name: str) -> list[str]:
+    """The members of a container that can be called and share their class with another."""
+    if not isinstance(model.modules[name], _CONTAINERS):
+        return []
+    members = [member for member in _members(model, name) if _has_forward(model.modules[member])]
+    # By name, because each parametrized layer has a class of its own.
+    classes = {member: type(model.modules[member]).__name__ for member in members}
+    counts = Counter(classes.values())
+    return [member for member in members if counts[classes[member]] > 1]
+
+
+def _holds_experts(model: Model, name: str) -> bool:
+    if not isinstance(model.modules[name], nn.ModuleList | nn.ModuleDict):
+        return False
+    classes = [type(model.modules[member]).__name__ for member in _members(model, name)]
+    named = bool(classes) and all(cls.lower().endswith("expert") for cls in classes)
+    return named or bool(_EXPERTS.search(name.rpartition(".")[2]))
+
+
+def _parametrizes(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleDict) and any(
+        isinstance(child, ParametrizationList) for child in module.values()
+    )
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _has_matrix(model: Model, name: str) -> bool:
+    """False for norms, which are too small to be worth a collective of their own."""
+    return any(len(shape) > 1 for shape in _shapes(model, name))
+
+
+def _shapes(model: Model, name: str) -> list[tuple[int, ...]]:
+    return [model.named[parameter].shape for parameter in model.under(name)]
