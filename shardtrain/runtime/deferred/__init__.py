@@ -1,0 +1,11 @@
+"""Build a model without its weights, and make any one of them later.
+
+`tensor` records what constructors do, `history` is that record, and `replay` runs the part of it
+that one tensor depends on.
+"""
+
+from shardtrain.runtime.deferred.context import deferred_init
+from shardtrain.runtime.deferred.recording import copy_from_file
+from shardtrain.runtime.deferred.tensor import is_deferred, materialize, reader
+
+__all__ = ["copy_from_file", "deferred_init", "is_deferred", "materialize", "reader"]
