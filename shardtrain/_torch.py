@@ -19,7 +19,13 @@ def wrapper_tensor(cls: type, shape: Any, stride: Any, offset: int, dtype: torch
     """A tensor without memory, whose class answers for its device."""
     with torch.inference_mode(False):  # it may become a view of an ordinary tensor
         return Tensor._make_wrapper_subclass(
-            cls, shape, stride, offset, dtype=dtype, device="meta", dispatch_device=True
+            cls,
+            shape,
+            stride,
+            offset,
+            dtype=dtype,
+            device=torch.device("meta"),
+            dispatch_device=True,
         )
 
 

@@ -1,8 +1,10 @@
 """Real tensors that recorded operations read."""
 
+import hashlib
 from bisect import bisect_right
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from shardtrain._torch import version_of
@@ -16,7 +18,7 @@ class Constant:
     """A tensor's value now. It is copied, unless it is a mapped file, which costs no memory."""
 
     def __init__(self, tensor: Tensor, *, file: str | None = None) -> None:
-        self.file = file or mapped_file(tensor)
+        self.file = file or (mapped_file(tensor) if tensor.nbytes >= _WORTH_MAPPING else None)
         self._tensor = tensor if self.file else tensor.detach().to("cpu", copy=True)
         self._version = version_of(self._tensor)
 
@@ -29,10 +31,18 @@ class Constant:
             )
         return self._tensor.detach()
 
+    def describe(self) -> str:
+        """Equal for equal constants. Of a file it reads only the start of the tensor."""
+        value = self.value
+        layout = (self.file, value.dtype, value.shape, value.stride(), value.storage_offset())
+        raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
+        digest = hashlib.sha256((raw[:256] if self.file else raw).numpy().data).hexdigest()
+        return f"{layout} {digest}"
+
 
 def mapped_file(tensor: Tensor) -> str | None:
     """The file whose pages a tensor shows. Only Linux tells."""
-    if not tensor.is_cpu or tensor.nbytes < _WORTH_MAPPING or not _MAPS.exists():
+    if not tensor.is_cpu or not tensor.numel() or not _MAPS.exists():
         return None
     if tensor.untyped_storage().resizable():  # torch allocated it
         return None

@@ -171,7 +171,7 @@ def _rehearse(func: Any, args: Arguments, kwargs: Keywords) -> None:
 
 
 def _value(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_meta else materialize(tensor)
+    return materialize(tensor) if isinstance(tensor, DeferredTensor) else tensor
 
 
 def _scratch(tensor: Tensor, device: torch.device) -> Tensor:
