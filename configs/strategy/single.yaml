@@ -1,0 +1,2 @@
+# For comparison: one process on one device, whatever trainer.devices says.
+_target_: lightning.pytorch.strategies.SingleDeviceStrategy

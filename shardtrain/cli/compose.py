@@ -1,0 +1,81 @@
+"""From overrides to a job's config."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from shardtrain.cli.overrides import key_of
+from shardtrain.errors import ConfigError
+from shardtrain.plan import values
+
+_SECTIONS = ("model", "data", "trainer", "strategy", "sharding", "callbacks", "logger", "check")
+_KEYS = (*_SECTIONS, "seed", "run_dir", "ckpt_path", "dry_run")
+
+
+def compose(overrides: list[str]) -> DictConfig:
+    """The config for normalised overrides. Its interpolations are still to be resolved."""
+    GlobalHydra.instance().clear()
+    with config_errors(), hydra.initialize(config_path=None, version_base="1.3"):
+        cfg = hydra.compose("config", [*_stale_settings(overrides), *overrides])
+        with open_dict(cfg):
+            _check_top_level(cfg)
+    return cfg
+
+
+def resolved(node: Any) -> Any:
+    with config_errors():
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    except HydraException as error:
+        cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        raise ConfigError(str(error).partition("Config search path")[0].strip() + cause) from None
+
+
+def _stale_settings(overrides: list[str]) -> list[str]:
+    """Overrides that delete the settings of each class that `SECTION._target_=` replaces."""
+    deletions = []
+    for override in overrides:
+        section, _, name = key_of(override).rpartition(".")
+        if name != "_target_" or override.startswith("~"):
+            continue
+        others = [other for other in overrides if not key_of(other).startswith(f"{section}.")]
+        before = OmegaConf.select(hydra.compose("config", others), section)
+        target = override.partition("=")[2].strip("'\"")
+        if isinstance(before, DictConfig) and before.get("_target_", target) != target:
+            deletions.append(f"++{section}=null")
+            deletions.append(f"++{section}={{}}")
+    return deletions
+
+
+def _check_top_level(cfg: DictConfig) -> None:
+    text = OmegaConf.to_yaml(cfg)
+    for key in map(str, cfg):
+        # A key of the user's own is a variable if something refers to it, and otherwise a slip.
+        if key not in _KEYS and not re.search(rf"\$\{{([\w.]+:)?{re.escape(key)}\b", text):
+            raise ConfigError(f"{key}: unknown key. {values.suggestion(key, _KEYS)}")
+    for key in _SECTIONS:
+        if cfg.get(key) is None:
+            cfg[key] = {}
+        elif not isinstance(cfg[key], DictConfig):
+            raise ConfigError(
+                f"{key}: got {cfg[key]!r}, but a recipe gives settings here. To choose a file, "
+                f"write `defaults: [override /{key}: NAME]`."
+            )
+    cfg.seed = values.natural("seed", cfg.get("seed"))
+    if cfg.seed >= 2**32:
+        raise values.wrong("seed", cfg.seed, "a number below 2**32")
+    cfg.dry_run = values.flag("dry_run", cfg.get("dry_run"))

@@ -1,0 +1,72 @@
+"""What the app adds to Lightning's loop, for every strategy alike."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from omegaconf import DictConfig
+
+from shardtrain.cli import run_dir
+from shardtrain.cli.children import watch_children
+from shardtrain.cli.display import say, show_plan
+from shardtrain.tasks.language_model import LanguageModel
+from shardtrain.tasks.text import TextData
+
+_SAMPLE_TOKENS = 100
+
+
+class Start(Callback):
+    def __init__(self, cfg: DictConfig) -> None:
+        self.cfg = cfg
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        watch_children(trainer)
+        # Only now have all ranks read the last start's config, and agreed on the folder.
+        folder = trainer.strategy.broadcast(self.cfg.run_dir)
+        run_dir.require_same(self.cfg, folder)
+        if trainer.is_global_zero:
+            run_dir.write_config(self.cfg)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Data ranks draw different dropout, and tensor peers the same. PL_GLOBAL_SEED stays as it
+        # is, because the ranks' samplers must agree on one shuffle.
+        where = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {"rank": 0}
+        seed = random.Random(f"{self.cfg.seed}/{where['rank']}").getrandbits(32)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        if trainer.is_global_zero and (plan := getattr(trainer.strategy, "plan", None)):
+            show_plan(plan)
+
+
+class Finish(Callback):
+    """However training ends, it ends with a validation, a checkpoint and a sample."""
+
+    def __init__(self, checkpoint: Path | None) -> None:
+        self.checkpoint = checkpoint
+        self.saved_step: int | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step >= trainer.max_steps > 0:
+            trainer.should_stop = True  # which makes Lightning validate
+            self._save(trainer)  # later on, Lightning counts the unfinished epoch as done
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(pl_module, LanguageModel) and isinstance(data, TextData) and pl_module.prompt:
+            pl_module.eval()
+            prompt = [int(token) for token in data.tokenizer.encode(pl_module.prompt)]
+            with trainer.precision_plugin.val_step_context():
+                tokens = pl_module.generate(prompt, _SAMPLE_TOKENS)
+            if trainer.is_global_zero:
+                say("\nSample:", "bold")
+                say(data.tokenizer.decode(tokens))
+
+    def _save(self, trainer: Trainer) -> None:
+        if self.checkpoint and self.saved_step != trainer.global_step:
+            trainer.save_checkpoint(self.checkpoint)
+            self.saved_step = trainer.global_step

@@ -1,0 +1,128 @@
+"""A job's folder: one for all ranks and restarts, with its config and checkpoints."""
+
+import hashlib
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig
+from torch.distributed import TCPStore
+
+from shardtrain.cli.compose import resolved
+from shardtrain.cli.ranks import outside_launch
+from shardtrain.errors import ConfigError
+
+_RUNS = Path("runs")
+
+
+def choose(cfg: DictConfig, overrides: list[str]) -> Path:
+    """`run_dir`, or else a folder below runs/. Nothing is made yet."""
+    if (given := cfg.get("run_dir")) is not None:
+        if "://" in str(given):
+            raise ConfigError(f"run_dir: {given} is a URL. Name a folder that all nodes can reach.")
+        return Path(str(given)).expanduser().absolute()
+    if (launch := _launch_name(cfg)) is None:
+        return fresh()
+    # One allocation can run several commands, which must not resume each other.
+    command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
+    return (_RUNS / f"{launch}-{command}").absolute()
+
+
+def fresh() -> Path:
+    """A new folder's path. The process id keeps apart jobs that start in the same second."""
+    return (_RUNS / _timestamp()).absolute()
+
+
+def create(run_dir: Path) -> None:
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"run_dir: cannot make {run_dir} ({error.strerror}). Name another folder."
+        ) from None
+
+
+def require_same(cfg: DictConfig, first_ranks: str) -> None:
+    if cfg.run_dir != first_ranks:
+        raise ConfigError(
+            f"run_dir: it is {first_ranks} on rank 0 and {cfg.run_dir} on another. "
+            "Name one folder that all nodes reach under the same path."
+        )
+
+
+def write_config(cfg: DictConfig) -> None:
+    file = Path(cfg.run_dir) / "config.yaml"
+    partial = file.with_suffix(".partial")
+    text = yaml.safe_dump(resolved(cfg), sort_keys=False, allow_unicode=True)
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(file)
+
+
+def changes(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs from the last start in this folder, with its old and new value."""
+    try:
+        saved = yaml.safe_load((Path(cfg.run_dir) / "config.yaml").read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}
+    old, new = dict(_leaves("", saved)), dict(_leaves("", resolved(cfg)))
+    pairs = {key: (old.get(key), new.get(key)) for key in itertools.chain(old, new)}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def checkpoint_to_resume(cfg: DictConfig) -> str | None:
+    """The folder's newest checkpoint, unless `ckpt_path` names another for the first time.
+
+    A restart repeats the command, `ckpt_path` included, and must not lose what came after it.
+    """
+    given = None if cfg.get("ckpt_path") in (None, "last") else str(cfg.ckpt_path)
+    is_restart = (Path(cfg.run_dir) / "config.yaml").exists() and "ckpt_path" not in changes(cfg)
+    if (given is None or is_restart) and (newest := _newest(checkpoints(cfg))):
+        return str(newest)
+    if given is None or "://" in given:
+        return given
+    if not Path(given).expanduser().exists():
+        raise ConfigError(f"ckpt_path: {given} does not exist. Check the path.")
+    return str(Path(given).expanduser())
+
+
+def checkpoints(cfg: DictConfig) -> Path:
+    periodic = cfg.callbacks.get("checkpoint") or {}
+    return Path(periodic.get("dirpath") or Path(cfg.run_dir) / "checkpoints")
+
+
+def _newest(folder: Path) -> Path | None:
+    return max(folder.glob("*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
+
+
+def _launch_name(cfg: DictConfig) -> str | None:
+    """What all ranks of a launch, and its restarts, can call it. None if this process leads."""
+    env, launch = os.environ, outside_launch()
+    if cfg.dry_run:
+        return None
+    if "SLURM_JOB_ID" in env and (launch or env.get("ENVIRONMENT") == "BATCH"):
+        return f"slurm-{env['SLURM_JOB_ID']}"
+    if env.get("TORCHELASTIC_RUN_ID", "none") != "none":
+        return "torchrun-" + re.sub(r"[^\w-]", "_", env["TORCHELASTIC_RUN_ID"])
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]))  # it outlives the workers
+        return store.compare_set("shardtrain/run", "", _timestamp()).decode()
+    if launch or cfg.trainer.num_nodes > 1 or int(env.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("run_dir: this launcher gives the ranks no common name. Add run_dir=DIR.")
+    return None
+
+
+def _timestamp() -> str:
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
+
+
+def _leaves(key: str, node: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict):
+        for name, child in node.items():
+            yield from _leaves(f"{key}.{name}".lstrip("."), child)
+    else:
+        yield key, node

@@ -1,0 +1,101 @@
+"""Builds the objects that a config names with `_target_`, after checking their arguments."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import hydra.utils
+from hydra.errors import InstantiationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan import values
+
+_HYDRA_KEYS = {"_target_", "_partial_", "_recursive_", "_convert_", "_args_"}
+_SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# Only these annotations are relied on: a user's own may be loose, as in `lr: int = 0.1`.
+_TYPED_PACKAGES = ("shardtrain.", "lightning.")
+
+
+def build(key: str, settings: Any, **extra: Any) -> Any:
+    """`settings` is plain data. A fault inside the user's own constructor keeps its traceback."""
+    target = locate(key, settings)
+    arguments = {name: value for name, value in settings.items() if name not in _HYDRA_KEYS}
+    checked = check_arguments(key, target, arguments)
+    if not settings.keys() & {"_partial_", "_args_"}:
+        _require_complete(key, target, {*arguments, *extra})
+    try:
+        return hydra.utils.instantiate({"_convert_": "all", **settings, **checked}, **extra)
+    except InstantiationException as error:
+        cause = error.__cause__
+        if isinstance(cause, MisconfigurationException) or "Error in call" not in str(error):
+            raise ConfigError(f"{key}: {cause or error}") from None
+    raise cause or ConfigError(f"{key}: cannot be built.")
+
+
+def locate(key: str, settings: Any) -> Callable[..., Any]:
+    path = settings.get("_target_") if isinstance(settings, Mapping) else None
+    if not isinstance(path, str):
+        raise ConfigError(
+            f"{key}: names no class. Set {key}._target_, or check the key's spelling."
+        )
+    try:
+        target = hydra.utils.get_object(path)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise ConfigError(
+            f"{key}._target_: cannot import {path} ({type(cause).__name__}: {cause}). "
+            "Give module.Class, from the working directory or an installed package."
+        ) from None
+    if not callable(target):
+        raise ConfigError(f"{key}._target_: {path} is not a class. Give module.Class.")
+    return typing.cast(Callable[..., Any], target)
+
+
+def check_arguments(key: str, target: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(target)
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for name in given.keys() - parameters.keys():
+            fix = values.suggestion(str(name), parameters) if parameters else "Remove it."
+            raise ConfigError(f"{key}.{name}: {_name(target)} takes no such argument. {fix}")
+    if not getattr(target, "__module__", "").startswith(_TYPED_PACKAGES):
+        return given
+    return {
+        name: _typed(f"{key}.{name}", value, getattr(parameters.get(name), "annotation", Any))
+        for name, value in given.items()
+    }
+
+
+def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):  # a built-in, which may take anything
+        return {"": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
+
+
+def _require_complete(key: str, target: Callable[..., Any], given: set[str]) -> None:
+    for name, p in _parameters(target).items():
+        variable = p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        if p.default is p.empty and not variable and name not in given:
+            raise ConfigError(f"{key}.{name}: {_name(target)} needs it. Add {key}.{name}=VALUE.")
+
+
+def _typed(key: str, value: Any, annotation: Any) -> Any:
+    """The value, if it suits an annotation that is made of scalars alone."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    if type(value) in kinds or not all(kind in _SCALARS or kind is type(None) for kind in kinds):
+        return value
+    if type(value) is float and int in kinds and value.is_integer():  # such as 1e5
+        return int(value)
+    if type(value) is int and (float in kinds or str in kinds):  # such as a folder named 2024
+        return value if float in kinds else str(value)
+    if bool in kinds and (answer := values.truth(value)) is not None:
+        return answer
+    raise values.wrong(key, value, values.listed(_SCALARS.get(kind, "null") for kind in kinds))
+
+
+def _name(target: Callable[..., Any]) -> str:
+    return getattr(target, "__name__", "it")

@@ -1,0 +1,115 @@
+"""Preemption: on a signal, all ranks save after the same step, and Slurm gets the job back."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+_WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+class SaveOnSignal(Callback):
+    """Stops `fit` with exit status 128 plus the signal's number. It goes last among the callbacks.
+
+    Lightning's own handlers save and broadcast inside the handler, which deadlocks when one rank
+    lags. Without `path`, the checkpoint gets the name from which Lightning resumes a Slurm job.
+    """
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self._received = 0
+        self._step = 0
+        self._displaced: dict[int, Any] = {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Early, so that dataloader workers inherit a handler: Slurm signals them too.
+        self._received = 0
+        self._displaced = self._listen(_WARNINGS)
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._listen([signal.SIGTERM])  # over Lightning's, which restores the original itself
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._listen([signal.SIGTERM])
+        self._step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step == self._step:  # accumulated gradients are not in a checkpoint
+            return
+        self._step = trainer.global_step
+        is_last = trainer.global_step >= trainer.max_steps > 0
+        if not is_last and (number := self._received_by_any(trainer)):
+            self._stop(trainer, signal.Signals(number))
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for number, handler in self._displaced.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._displaced = {}
+
+    def _listen(self, numbers: list[signal.Signals]) -> dict[int, Any]:
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._note) for number in numbers}
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._received = max(self._received, number, key=lambda n: (n == signal.SIGTERM, n))
+
+    def _received_by_any(self, trainer: Trainer) -> int:
+        if trainer.world_size == 1:
+            return self._received
+        number = torch.tensor([self._received], device=trainer.strategy.root_device)
+        dist.all_reduce(number, dist.ReduceOp.MAX)
+        return int(number)
+
+    def _stop(self, trainer: Trainer, received: signal.Signals) -> None:
+        path = self.path or trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+        path = trainer.strategy.broadcast(path)
+        trainer.save_checkpoint(path)
+        # The loop would log this step only after the callbacks.
+        trainer._logger_connector.on_batch_end()
+        trainer._logger_connector.update_train_step_metrics()
+        for logger in trainer.loggers:
+            logger.finalize("finished")
+        if trainer.is_global_zero:
+            _tell(f"Stopped by {received.name} after step {self._step}. Checkpoint: {path}")
+            if getattr(
+                getattr(trainer.strategy, "cluster_environment", None), "auto_requeue", True
+            ):
+                _requeue(received)
+        trainer.strategy.barrier()  # a launcher ends the other ranks as soon as one exits
+        raise SIGTERMException(128 + received)
+
+
+def _requeue(received: signal.Signals) -> None:
+    env = os.environ
+    if "SLURM_JOB_ID" not in env or env.get("SLURM_JOB_NAME") in ("bash", "interactive"):
+        return
+    job = env["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in env:  # the plain id of one task stands for the whole array
+        job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    try:
+        # SIGTERM also comes when Slurm has requeued the job itself, or the user has cancelled it.
+        if received != signal.SIGTERM or _slurm("squeue", "-h", "-o", "%T", "-j", job) == "RUNNING":
+            _tell(f"Requeuing Slurm job {job}.")
+            _slurm("scontrol", "requeue", job)
+    except (OSError, subprocess.SubprocessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        _tell(f"Slurm job {job} was not requeued, so submit it again: {reason}")
+
+
+def _slurm(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+    return done.stdout.strip()
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

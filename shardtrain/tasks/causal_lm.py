@@ -1,0 +1,95 @@
+"""Any causal language model of transformers, from a config or pretrained, with optional LoRA."""
+
+import difflib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.errors import ConfigError
+from shardtrain.tasks.extras import require
+from shardtrain.tasks.language_model import LanguageModel
+
+
+class CausalLM(LanguageModel):
+    """`pretrained` is a Hugging Face name or a folder, and `config` changes its settings.
+
+    Without `pretrained`, `config` names a `model_type` and the weights are random.
+    `lora` takes the arguments of peft's LoraConfig.
+    """
+
+    def __init__(
+        self,
+        *,
+        pretrained: str | None = None,
+        config: dict[str, Any] | None = None,
+        lora: dict[str, Any] | None = None,
+        optimizer: str = "adamw",
+        lr: float = 1e-4,
+        weight_decay: float = 0.1,
+        warmup_steps: int = 10,
+        decay_steps: int | None = None,
+        prompt: str | None = None,
+    ) -> None:
+        super().__init__(
+            optimizer=optimizer,
+            lr=lr,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            decay_steps=decay_steps,
+            prompt=prompt,
+        )
+        self.save_hyperparameters(logger=False)
+        shape = _config(pretrained, dict(config or {}))
+        self.vocab_size = shape.vocab_size
+        self.context = getattr(shape, "max_position_embeddings", None) or 1 << 30
+        self.net = _network(shape, pretrained)
+        if lora:
+            self.net = _with_lora(self.net, lora)
+        self.train()  # transformers hands pretrained models over in evaluation mode
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.net(input_ids=tokens, use_cache=False).logits
+
+
+def _config(pretrained: str | None, settings: dict[str, Any]) -> Any:
+    transformers = require("transformers", "model")
+    model_type = settings.pop("model_type", None)
+    if pretrained is None and model_type is None:
+        raise ConfigError(
+            "model: set model.pretrained, or model.config.model_type (such as llama)."
+        )
+    try:
+        if pretrained is None:
+            known = transformers.AutoConfig.for_model(model_type)
+            shape = transformers.AutoConfig.for_model(model_type, **settings)
+        else:
+            known = transformers.AutoConfig.from_pretrained(pretrained)
+            shape = transformers.AutoConfig.from_pretrained(pretrained, **settings)
+    except Exception as error:  # configs validate themselves, with error classes of their own
+        key = "model.config" if pretrained is None else "model.pretrained"
+        raise ConfigError(f"{key}: transformers refuses it: {str(error)[:400]}") from None
+    # transformers takes any keyword, so a misspelt one would leave the default in force.
+    for name in settings:
+        if not hasattr(known, name):
+            near = difflib.get_close_matches(name, known.to_dict(), n=1, cutoff=0)
+            raise ConfigError(
+                f"model.config.{name}: {known.model_type} has no such setting. "
+                f"Did you mean {near[0]}?"
+            )
+    return shape
+
+
+def _network(shape: Any, pretrained: str | None) -> nn.Module:
+    auto = require("transformers", "model").AutoModelForCausalLM
+    if pretrained is None:
+        return auto.from_config(shape, dtype=torch.float32)
+    return auto.from_pretrained(pretrained, config=shape, dtype=torch.float32)
+
+
+def _with_lora(net: nn.Module, settings: dict[str, Any]) -> nn.Module:
+    peft = require("peft", "model.lora")
+    try:
+        return peft.get_peft_model(net, peft.LoraConfig(**settings))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"model.lora: peft refuses it: {error}") from None
