@@ -1,7 +1,6 @@
-"""Which `parallel` style is asked for each weight: by the rules, or else by the model's own plan."""
+"""The `parallel` style that is asked of each weight, by the rules or by the model's own plan."""
 
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -17,6 +16,7 @@ from shardtrain.plan.model import (
     deciding_rules,
     joined,
     parent,
+    unnumbered,
 )
 from shardtrain.plan.rules import Parallel, Rule
 
@@ -39,7 +39,11 @@ _TRANSFORMERS_STYLES = {
     "embedding_colwise": GATHERED,
     "replicated_with_grad_allreduce": Parallel(kind="partial"),
     "replicate": NONE,
+    "mla_kv_a_proj": NONE,
 }
+# In latent attention, part of one whole projection's output joins the cut heads, and its gradient
+# would need a sum of its own. With whole activations the weights are still cut, and none is needed.
+_BESIDE_LATENT = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def find_claims(
     model: Model, matches: Matches, lookups: Mapping[Weight, Rule], use_tp_plan: bool
 ) -> dict[Weight, Claim]:
     styling = {rule: names for rule, names in matches.items() if rule.parallel}
-    own = dict(_own_styles(model)) if use_tp_plan else {}
+    own = _own_entries(model) if use_tp_plan else {}
     claims = {}
     for weight in model.weights:
         claim = _ruled(model, weight, styling)
@@ -90,7 +94,7 @@ def _planned(model: Model, weight: Weight, own: Mapping[str, tuple[str, str]]) -
             raise ConfigError(
                 f"sharding.tp_plan: the model's plan gives {target} the style {style}, which is "
                 "not supported. Leave that part unsplit with a rule such as "
-                f'{{match: "{_generic(parent(target) or target)}", parallel: none}}, or set '
+                f'{{match: "{unnumbered(parent(target) or target)}", parallel: none}}, or set '
                 "sharding.tp_plan to false and write rules."
             )
     meant = {_as_tied(model, weight, _TRANSFORMERS_STYLES[style]) for _, style in entries}
@@ -115,6 +119,15 @@ def _stays_whole(model: Model, weight: Weight, parallel: Parallel) -> bool:
     return uncut is not None and uncut in weight.name.split(".")[-3:-1]
 
 
+def _own_entries(model: Model) -> dict[str, tuple[str, str]]:
+    entries = dict(_own_styles(model))
+    latent = {parent(target) for target, style in entries.values() if style == "mla_kv_a_proj"}
+    return {
+        name: (target, _BESIDE_LATENT.get(style, style) if parent(target) in latent else style)
+        for name, (target, style) in entries.items()
+    }
+
+
 def _own_styles(model: Model) -> Iterator[tuple[str, tuple[str, str]]]:
     """Parameter names, each with the entry of a transformers plan that covers it.
 
@@ -126,7 +139,7 @@ def _own_styles(model: Model) -> Iterator[tuple[str, tuple[str, str]]]:
         for name in model.under(prefix):
             relative = name[len(prefix) :].lstrip(".")
             for target in (relative, *ancestors(relative)):
-                if style := plan.get(target) or plan.get(_generic(target)):
+                if style := plan.get(target) or plan.get(unnumbered(target)):
                     yield name, (joined(prefix, target), str(style))
                     break
 
@@ -139,7 +152,3 @@ def _own_plan(module: nn.Module) -> Mapping[str, object]:
     if plan is None and getattr(module, "base_model", None) is module:
         plan = getattr(vars(module).get("config"), "base_model_tp_plan", None)
     return plan if isinstance(plan, Mapping) else {}
-
-
-def _generic(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

@@ -73,7 +73,7 @@ class Model:
         return frozenset(name for match in matches for name in self._under[match])
 
     def match_modules(self, key: str, glob: str) -> list[str]:
-        """The outermost matches: `*` crosses dots, so `layers.*` matches the blocks' insides too."""
+        """The outermost matches: `*` crosses dots, so `layers.*` also matches inside a block."""
         matches = dict.fromkeys(_matching(key, glob, self.modules, "module"))
         return [name for name in matches if not any(up in matches for up in ancestors(name))]
 
@@ -123,6 +123,15 @@ def ancestors(name: str) -> Iterator[str]:
         yield name
 
 
+def unnumbered(name: str) -> str:
+    """The name with `*` for each index into a list of modules."""
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """transformers' Conv1D: a linear layer whose weight is stored transposed."""
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
@@ -149,13 +158,15 @@ def _near_names(glob: str, names: list[str]) -> str:
     """Compare the glob with each name's tail, and show one name of each repeated block."""
     bare = glob.strip("*.").lower()[:200]
     length = bare.count(".") + 1
-    examples = {re.sub(r"\d+(?=\.|$)", "*", name): name for name in reversed(names)}
+    examples: dict[str, str] = {}
+    for name in names:
+        examples.setdefault(unnumbered(name), name)
 
     def likeness(folded: str) -> float:
         tail = ".".join(folded.lower().split(".")[-length:])
         return max(difflib.SequenceMatcher(None, bare, n).ratio() for n in (tail, folded.lower()))
 
-    nearest = sorted(reversed(examples), key=likeness, reverse=True)[:3]
+    nearest = sorted(examples, key=likeness, reverse=True)[:3]
     if not nearest:
         return "The model has none: remove it."
     shown = ", ".join(examples[folded] for folded in nearest)

@@ -8,9 +8,26 @@ from torch import nn
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan.claims import GATHERED, Claim, find_claims
+from shardtrain.plan.layers import Divided, Layer, check_parts, check_width, divided_attributes
 from shardtrain.plan.layout import TensorCut
-from shardtrain.plan.model import Matches, Model, Weight, is_conv1d, joined, parent
-from shardtrain.plan.pairing import Divided, Layer, check_layers, divided_attributes
+from shardtrain.plan.model import (
+    Matches,
+    Model,
+    Weight,
+    ancestors,
+    is_conv1d,
+    is_linear,
+    joined,
+    parent,
+    unnumbered,
+)
+from shardtrain.plan.pairing import (
+    Pairing,
+    check_heads,
+    check_unfused,
+    pair_layers,
+    weights_between,
+)
 from shardtrain.plan.placement import check_plain_table, spans_of
 from shardtrain.plan.plan import Style
 from shardtrain.plan.rules import Rule
@@ -43,26 +60,60 @@ def plan_styles(
             "gpt, llama, gpt2, bert), use a model with a tp_plan, or set it to 1."
         )
     every_layer = [layer for owners in layers.values() for layer in owners]
-    check_layers(model, every_layer, tensor)
+    pairings = _checked_pairings(model, every_layer, tensor)
     splits = {weight: _split(owners[0], tensor) for weight, owners in layers.items()}
     splits |= _bias_splits(model, layers, splits, claims)
-    for weight, claim in claims.items():
-        if claim.parallel.kind == "partial" and not _follows_cut(model, weight, layers):
-            splits[weight] = Split(claim, Style(kind="partial"))
+    splits = _partial_splits(model, pairings, claims) | splits
     return splits, divided_attributes(model, every_layer, tensor)
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+def _checked_pairings(model: Model, layers: list[Layer], tensor: int) -> list[Pairing]:
+    """The order puts the likeliest cause first: heads that do not divide before a width."""
+    for layer in layers:
+        check_parts(layer)
+    pairings = pair_layers(model, layers)
+    for pairing in pairings:
+        check_unfused(pairing)
+        check_heads(model, pairing, tensor)
+    for layer in layers:
+        check_width(layer, tensor)
+    return pairings
+
+
+def _partial_splits(
+    model: Model, pairings: list[Pairing], claims: Mapping[Weight, Claim]
+) -> dict[Weight, Split]:
+    """A missing `partial` loses gradient, and a needless one multiplies it, both without a sign."""
+    scopes = {pairing.scope for pairing in pairings}
+    found = {}
+    for weight, claim in claims.items():
+        if claim.parallel.kind != "partial":
+            continue
+        if all(scopes.intersection(ancestors(name)) for name in weight.names):
+            found[weight] = claim
+        elif not claim.from_model:  # the model's own entry lapses when rules unsplit its layers
+            raise ConfigError(
+                f"{claim.key}: {weight.name} is partial, but it is not between a colwise and a "
+                "rowwise layer, so its gradient is already whole. Narrow match."
+            )
+    for pairing in pairings:
+        claim = pairing.columns[0].claim
+        for weight in weights_between(model, pairing):
+            if weight in claims:
+                continue
+            if claim.from_model:
+                found[weight] = claim
+            elif weight.trainable:
+                raise ConfigError(
+                    f"{claim.key}: {weight.name} seems to act on the cut output of "
+                    f"{pairing.columns[0].site}, so each tensor rank would get a part of its "
+                    "gradient. Give it parallel: partial, or parallel: none if it acts elsewhere."
+                )
+    return {weight: Split(claim, Style(kind="partial")) for weight, claim in found.items()}
 
 
 def _is_bias(model: Model, weight: Weight) -> bool:
-    return any(leaf == "bias" and _is_linear(owner) for _, owner, leaf in model.owners(weight))
-
-
-def _follows_cut(model: Model, weight: Weight, layers: Mapping[Weight, list[Layer]]) -> bool:
-    names = (joined(name, "weight") for name, _, leaf in model.owners(weight) if leaf == "bias")
-    return any(model.named.get(name) in layers for name in names)
+    return any(leaf == "bias" and is_linear(owner) for _, owner, leaf in model.owners(weight))
 
 
 def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
@@ -70,10 +121,11 @@ def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
     layers = []
     for name, module, leaf in model.owners(weight):
         if reason := _why_not(model, name, leaf, claim):
-            fix = "Narrow match to the layers that are meant, or add"
+            fix = "Narrow match, or add a later rule with parallel: none for it."
+            if claim.from_model:
+                fix = f'Add a rule {{match: "{unnumbered(name)}", parallel: none}}.'
             raise ConfigError(
-                f"{claim.key}: {joined(name, leaf)} cannot be {claim.parallel.kind}: {reason}. "
-                f"{'Add' if claim.from_model else fix} a later rule with parallel: none for it."
+                f"{claim.key}: {joined(name, leaf)} cannot be {claim.parallel.kind}: {reason}. {fix}"
             )
         is_table = isinstance(module, nn.Embedding)
         if is_table:
@@ -91,7 +143,7 @@ def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
 
 def _why_not(model: Model, name: str, leaf: str, claim: Claim) -> str | None:
     module, kind = model.modules[name], claim.parallel.kind
-    if ".parametrizations." in f".{name}." or (_is_linear(module) and leaf != "weight"):
+    if ".parametrizations." in f".{name}." or (is_linear(module) and leaf != "weight"):
         return "the layer computes its weight from it, and needs all of it for that"
     if any(isinstance(model.modules[n], nn.MultiheadAttention) for n in (name, parent(name))):
         return "nn.MultiheadAttention applies its projections inside one operation"
@@ -131,7 +183,7 @@ def _bias_splits(
     weight_of = {layer.name: weight for weight, owners in layers.items() for layer in owners}
     found = {}
     for bias in model.weights:
-        names = [name for name, m, leaf in model.owners(bias) if leaf == "bias" and _is_linear(m)]
+        names = [name for name, m, leaf in model.owners(bias) if leaf == "bias" and is_linear(m)]
         if not names:
             continue
         followed = [splits[weight_of[name]] if name in weight_of else None for name in names]
@@ -153,7 +205,7 @@ def _check_bias_claim(bias: Weight, claim: Claim | None, split: Split | None) ->
     if split is None:
         stray = claim.parallel.kind not in ("none", "partial") and not claim.from_model
     else:
-        stray = claim.parallel.kind == "partial" and not claim.from_model
+        stray = claim.parallel.kind == "partial"
     if stray:
         raise ConfigError(
             f"{claim.key}: {bias.name} is given {claim.parallel.kind}, but its layer's weight is "

@@ -9,6 +9,7 @@ from math import prod
 
 from shardtrain.plan.layout import Boxes, Flat, Layout, Placement, Replicated, Shape
 from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.model import unnumbered
 from shardtrain.plan.plan import ParameterPlan, Plan
 
 
@@ -102,8 +103,8 @@ def _pattern(unit: str, parameter: ParameterPlan) -> Row:
     style = parameter.style
     options = [o for o in ("gather_output", "split_input") if getattr(style, o, False)]
     return Row(
-        name=_unnumbered(parameter.name),
-        unit=_unnumbered(unit),
+        name=unnumbered(parameter.name),
+        unit=unnumbered(unit),
         tied=parameter.names[1:],
         count=1,
         bytes=prod(parameter.layout.shape) * parameter.dtype.itemsize,
@@ -136,10 +137,6 @@ def _row(
         bytes=pattern.bytes * len(members),
         ranks=_ranges(ranks),
     )
-
-
-def _unnumbered(name: str) -> str:
-    return ".".join("#" if part.isdecimal() else part for part in name.split("."))
 
 
 def _fold(names: Iterable[str]) -> str:

@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.model import Model, Weight, ancestors
+from shardtrain.plan.model import Model, Weight, ancestors, parent
 from shardtrain.plan.plan import ROOT
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-# Ranks may run different experts, but must enter the same units. Only names tell experts from layers.
-_EXPERTS = re.compile("expert", re.IGNORECASE)
-_ROUTER = re.compile("rout|gate$|gating", re.IGNORECASE)
+# Ranks may run different experts but must enter the same units. Only names tell them from layers.
+_ROUTER = re.compile("rout|^gate$|gating", re.IGNORECASE)
+_STACK = re.compile("layer|block|stage|^h$", re.IGNORECASE)
 
 
 def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[Weight]]:
@@ -92,10 +92,7 @@ def _blocks(model: Model, name: str, *, repeats_only: bool = False) -> Iterator[
 
 def _stage_blocks(model: Model, name: str, siblings: list[str]) -> list[str]:
     """The blocks inside a stage, such as a ResNet's; nothing if the module is itself a block."""
-    members = _members(model, name)
-    if any(_ROUTER.search(member.rpartition(".")[2]) for member in members):
-        return []
-    lists = [inner for inner in (name, *members) if not _holds_experts(model, inner)]
+    lists = [inner for inner in (name, *_members(model, name)) if not _holds_experts(model, inner)]
     blocks = [b for inner in lists for b in _repeated(model, inner) if _members(model, b)]
     # Stages differ in width or depth, or hold nothing else. Blocks with lists inside are all alike.
     nothing_else = sum(len(model.under(block)) for block in blocks) == len(model.under(name))
@@ -126,9 +123,14 @@ def _repeated(model: Model, name: str) -> list[str]:
 def _holds_experts(model: Model, name: str) -> bool:
     if not isinstance(model.modules[name], nn.ModuleList | nn.ModuleDict):
         return False
-    classes = [type(model.modules[member]).__name__ for member in _members(model, name)]
-    named = bool(classes) and all(cls.lower().endswith("expert") for cls in classes)
-    return named or bool(_EXPERTS.search(name.rpartition(".")[2]))
+    leaf = name.rpartition(".")[2]
+    classes = {type(model.modules[member]).__name__ for member in _members(model, name)}
+    beside = (member.rpartition(".")[2] for member in _members(model, parent(name)))
+    return (
+        "expert" in leaf.lower()
+        or (bool(classes) and all(cls.endswith("Expert") for cls in classes))
+        or (not _STACK.search(leaf) and any(map(_ROUTER.search, beside)))
+    )
 
 
 def _parametrizes(module: nn.Module) -> bool:
