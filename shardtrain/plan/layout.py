@@ -24,7 +24,7 @@ class Box(NamedTuple):
         return prod(self.sizes)
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def index(self) -> tuple[slice, ...]:  # type: ignore[override]
         return tuple(slice(at, at + n) for at, n in zip(self.offsets, self.sizes, strict=True))
 
 
@@ -104,7 +104,9 @@ class Layout:
         if isinstance(placement, Boxes):
             return placement.held[at.tensor if len(placement.held) > 1 else 0][at.shard]
         numel = prod(shape)
-        start, length = placement.span(numel, at.shard) if isinstance(placement, Flat) else (0, numel)
+        start, length = (
+            placement.span(numel, at.shard) if isinstance(placement, Flat) else (0, numel)
+        )
         return tuple(_boxes_of_run(shape, start, start + length))
 
     def local_numel(self, at: Position) -> int:

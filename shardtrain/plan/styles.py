@@ -124,9 +124,8 @@ def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
             fix = "Narrow match, or add a later rule with parallel: none for it."
             if claim.from_model:
                 fix = f'Add a rule {{match: "{unnumbered(name)}", parallel: none}}.'
-            raise ConfigError(
-                f"{claim.key}: {joined(name, leaf)} cannot be {claim.parallel.kind}: {reason}. {fix}"
-            )
+            fault = f"{joined(name, leaf)} cannot be {claim.parallel.kind}: {reason}"
+            raise ConfigError(f"{claim.key}: {fault}. {fix}")
         is_table = isinstance(module, nn.Embedding)
         if is_table:
             check_plain_table(claim.key, name, module, claim.parallel.kind)

@@ -10,7 +10,7 @@ from math import prod
 from shardtrain.plan.layout import Boxes, Flat, Layout, Placement, Replicated, Shape
 from shardtrain.plan.mesh import Mesh
 from shardtrain.plan.model import unnumbered
-from shardtrain.plan.plan import ParameterPlan, Plan
+from shardtrain.plan.plan import ParameterPlan, Plan, Style
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def bytes_per_rank(plan: Plan) -> list[int]:
     itemsizes: Counter[object] = Counter()
     for parameter in plan.parameters:  # repeated blocks are worked out once
         layout = parameter.layout
-        key = (layout.shape, layout.cut, _geometry(layout.placement))
+        key: object = (layout.shape, layout.cut, _geometry(layout.placement))
         layouts[key] = layout
         itemsizes[key] += parameter.dtype.itemsize
     held = [0] * mesh.size("model")
@@ -100,8 +100,6 @@ def _holdings(layout: Layout, tensor_rank: int, shard: int) -> Iterator[tuple[in
 
 def _pattern(unit: str, parameter: ParameterPlan) -> Row:
     """A row without the numbers in its names: equal for the parameters that fold together."""
-    style = parameter.style
-    options = [o for o in ("gather_output", "split_input") if getattr(style, o, False)]
     return Row(
         name=unnumbered(parameter.name),
         unit=unnumbered(unit),
@@ -115,9 +113,15 @@ def _pattern(unit: str, parameter: ParameterPlan) -> Row:
         spec_rule=parameter.spec_rule,
         lookup=parameter.lookup,
         ranks="",
-        style=style and ", ".join([style.kind, *(options if style.kind != "vocab" else [])]),
+        style=_described(parameter.style) if parameter.style else None,
         style_rule=parameter.style_rule,
     )
+
+
+def _described(style: Style) -> str:
+    if style.gather_output and style.kind != "vocab":
+        return f"{style.kind}, gather_output"
+    return f"{style.kind}, split_input" if style.split_input else style.kind
 
 
 def _row(
