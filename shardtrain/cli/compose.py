@@ -7,6 +7,7 @@ from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -23,8 +24,11 @@ def compose(overrides: list[str]) -> DictConfig:
     """The config for normalised overrides. Its interpolations are still to be resolved."""
     GlobalHydra.instance().clear()
     with config_errors(), hydra.initialize(config_path=None, version_base="1.3"):
-        cfg = hydra.compose("config", [*_stale_settings(overrides), *overrides])
+        cfg = hydra.compose("config", overrides)
         with open_dict(cfg):
+            for key in map(key_of, overrides):
+                if key.endswith("._target_"):
+                    _replace_section(cfg, key.removesuffix("._target_"), overrides)
             _check_top_level(cfg)
     return cfg
 
@@ -45,20 +49,17 @@ def config_errors() -> Iterator[None]:
         raise ConfigError(str(error).partition("Config search path")[0].strip() + cause) from None
 
 
-def _stale_settings(overrides: list[str]) -> list[str]:
-    """Overrides that delete the settings of each class that `SECTION._target_=` replaces."""
-    deletions = []
-    for override in overrides:
-        section, _, name = key_of(override).rpartition(".")
-        if name != "_target_" or override.startswith("~"):
-            continue
-        others = [other for other in overrides if not key_of(other).startswith(f"{section}.")]
-        before = OmegaConf.select(hydra.compose("config", others), section)
-        target = override.partition("=")[2].strip("'\"")
-        if isinstance(before, DictConfig) and before.get("_target_", target) != target:
-            deletions.append(f"++{section}=null")
-            deletions.append(f"++{section}={{}}")
-    return deletions
+def _replace_section(cfg: DictConfig, section: str, overrides: list[str]) -> None:
+    """After `SECTION._target_=` names another class, only the command line's settings are left."""
+    inside = [override for override in overrides if key_of(override).startswith(f"{section}.")]
+    before = hydra.compose("config", [other for other in overrides if other not in inside])
+    key = f"{section}._target_"
+    if OmegaConf.select(before, key) == OmegaConf.select(cfg, key):
+        return
+    OmegaConf.update(cfg, section, {}, merge=False)
+    for override in OverridesParser.create().parse_overrides(inside):
+        if not override.is_delete():
+            OmegaConf.update(cfg, override.key_or_group, override.value(), force_add=True)
 
 
 def _check_top_level(cfg: DictConfig) -> None:

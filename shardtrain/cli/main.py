@@ -5,8 +5,10 @@ import os
 import sys
 import time
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
+import torch.distributed as dist
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
@@ -24,7 +26,7 @@ _SECONDS_FOR_FIRST_RANK = 10
 
 def main() -> NoReturn:
     status = run(sys.argv[1:])
-    if status and "torch.distributed" in sys.modules and _has_peers():
+    if status and _has_peers():
         # Shutting a process group down in order would wait for ranks that are stuck or gone.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -61,14 +63,18 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     if args.multirun:
         return sweep(overrides, args.config_dir, check_first=not args.skip_check, run=run)
-    folder = str(run_dir.choose(_settled(overrides), overrides))
-    overrides.append(f"++run_dir={quoted(folder)}")
+    overrides = _with_run_dir(overrides)
     cfg = _settled(overrides)
     if cfg.dry_run:
         return _check(cfg, overrides, folders)
     sys.argv[1:] = [*argv, overrides[-1]]  # Lightning starts the other ranks with these
     train(cfg)
     return 0
+
+
+def _with_run_dir(overrides: list[str]) -> list[str]:
+    folder = run_dir.choose(_settled(overrides), overrides)
+    return [*overrides, f"++run_dir={quoted(str(folder))}"]
 
 
 def _settled(overrides: list[str]) -> DictConfig:
@@ -80,8 +86,6 @@ def _settled(overrides: list[str]) -> DictConfig:
 
 
 def _check(cfg: DictConfig, overrides: list[str], folders: Folders) -> int:
-    from pathlib import Path
-
     from shardtrain.cli.dry import check_job
 
     folder = Path(cfg.run_dir)
@@ -92,7 +96,7 @@ def _check(cfg: DictConfig, overrides: list[str], folders: Folders) -> int:
 
 
 def _show_config(args: argparse.Namespace, overrides: list[str]) -> None:
-    cfg = compose(overrides)
+    cfg = _settled(_with_run_dir(overrides)) if args.resolve else compose(overrides)
     with config_errors():
         node = OmegaConf.select(cfg, args.package or "", default=ConfigError)
     if node is ConfigError:
@@ -110,6 +114,4 @@ def _failed(message: object) -> int:
 
 
 def _has_peers() -> bool:
-    import torch.distributed as dist
-
     return dist.is_initialized() and dist.get_world_size() > 1

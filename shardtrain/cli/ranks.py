@@ -32,6 +32,11 @@ def outside_launch() -> Launch | None:
     return None
 
 
+def joins_other_nodes() -> bool:
+    """Whether Lightning is told of other nodes in one of the further ways that it knows."""
+    return bool(os.environ.keys() & {"MASTER_ADDR", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"})
+
+
 def is_first_rank() -> bool:
     ranks = (os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
     return next(filter(None, ranks), "0") == "0"
@@ -71,7 +76,7 @@ def world_size(cfg: DictConfig) -> int:
 
 def check_launch(cfg: DictConfig) -> None:
     """Refuse a job that would wait for ranks which nobody starts."""
-    env, launch = os.environ, outside_launch()
+    launch = outside_launch()
     devices, nodes = ranks_per_node(cfg), cfg.trainer.num_nodes
     if cfg.trainer.accelerator == "cuda" and not torch.cuda.is_available():
         raise ConfigError(
@@ -79,7 +84,7 @@ def check_launch(cfg: DictConfig) -> None:
             "Add dry_run=true to check it, or trainer.accelerator=cpu to train on the CPU."
         )
     if launch is None:
-        if nodes > 1 and not env.keys() & {"MASTER_ADDR", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}:
+        if nodes > 1 and not joins_other_nodes():
             raise ConfigError(
                 f"trainer.num_nodes: {nodes} nodes need a launcher. Start the job with torchrun "
                 "or srun, add dry_run=true to check it here, or set trainer.num_nodes=1."

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from omegaconf import DictConfig
 from torch.distributed import TCPStore
 
 from shardtrain.cli.compose import resolved
-from shardtrain.cli.ranks import outside_launch
+from shardtrain.cli.ranks import joins_other_nodes, outside_launch
 from shardtrain.errors import ConfigError
 
 _RUNS = Path("runs")
@@ -57,7 +58,7 @@ def require_same(cfg: DictConfig, first_ranks: str) -> None:
 
 def write_config(cfg: DictConfig) -> None:
     file = Path(cfg.run_dir) / "config.yaml"
-    partial = file.with_suffix(".partial")
+    partial = file.with_suffix(f".{uuid.uuid4().hex}")  # each node may write it, for its dry run
     text = yaml.safe_dump(resolved(cfg), sort_keys=False, allow_unicode=True)
     partial.write_text(text, encoding="utf-8")
     partial.replace(file)
@@ -111,7 +112,7 @@ def _launch_name(cfg: DictConfig) -> str | None:
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]))  # it outlives the workers
         return store.compare_set("shardtrain/run", "", _timestamp()).decode()
-    if launch or cfg.trainer.num_nodes > 1 or int(env.get("WORLD_SIZE", 1)) > 1:
+    if launch or (cfg.trainer.num_nodes > 1 and joins_other_nodes()):
         raise ConfigError("run_dir: this launcher gives the ranks no common name. Add run_dir=DIR.")
     return None
 

@@ -32,6 +32,7 @@ _IRRELEVANT_WARNINGS = (
 def quieten_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("hydra.utils").disabled = True  # it logs the errors that it raises
     for message in _IRRELEVANT_WARNINGS:
         warnings.filterwarnings("ignore", message)
 

@@ -1,6 +1,7 @@
 """The command's flags, and its --help."""
 
 import argparse
+import itertools
 import textwrap
 
 from shardtrain.cli.sources import Folders
@@ -35,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     add("--skip-check", action="store_true", help="submit a sweep without its dry runs")
     add("-c", "--cfg", choices=["job"], help="show the config instead of running")
     add("-p", "--package", metavar="KEY", help="with --cfg: show only this key")
-    add("--resolve", action="store_true", help="with --cfg: resolve ${...}")
+    add("--resolve", action="store_true", help="with --cfg: resolve ${...} and auto")
     add("-cd", "--config-dir", metavar="DIR", help="look for GROUP/NAME.yaml here first")
     return flags
 
@@ -51,10 +52,12 @@ def usage(folders: Folders) -> str:
 
 
 def _purpose(folders: Folders, group: str, name: str) -> str:
-    """The comment on the file's first line."""
+    """The first sentence of the file's opening comment."""
     file = folders.find(f"{group}/{name}")
-    first = file.read_text("utf-8-sig", errors="replace").partition("\n")[0] if file else ""
-    return first.lstrip("# ") if first.startswith("#") and "@package" not in first else ""
+    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file else []
+    comment = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    text = " ".join(line.lstrip("# ") for line in comment if "@package" not in line)
+    return text.partition(". ")[0].removesuffix(".")
 
 
 def _line(name: str, text: str) -> str:

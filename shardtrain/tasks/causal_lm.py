@@ -81,10 +81,32 @@ def _config(pretrained: str | None, settings: dict[str, Any]) -> Any:
 
 
 def _network(shape: Any, pretrained: str | None) -> nn.Module:
-    auto = require("transformers", "model").AutoModelForCausalLM
+    transformers = require("transformers", "model")
+    auto = transformers.AutoModelForCausalLM
+    if type(shape) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError(
+            f"model: {shape.model_type} is no causal language model. Wrap it in a LightningModule "
+            "of your own, and set model._target_."
+        )
     if pretrained is None:
         return auto.from_config(shape, dtype=torch.float32)
-    return auto.from_pretrained(pretrained, config=shape, dtype=torch.float32)
+    transformers.utils.logging.disable_progress_bar()  # every rank would draw one
+    try:
+        net, report = auto.from_pretrained(
+            pretrained,
+            config=shape,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are in the report
+        )
+    except OSError as error:
+        raise ConfigError(f"model.pretrained: cannot load its weights: {error}") from None
+    if unfilled := sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]):
+        raise ConfigError(
+            f"model.pretrained: {pretrained} has no weights that fit {', '.join(unfilled[:5])}"
+            f"{' and more' if unfilled[5:] else ''}. Check model.config."
+        )
+    return net
 
 
 def _with_lora(net: nn.Module, settings: dict[str, Any]) -> nn.Module:
