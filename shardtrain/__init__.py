@@ -1,5 +1,19 @@
 """Shard an unchanged LightningModule according to a YAML config."""
 
+from shardtrain.errors import ShardingError
 from shardtrain.runtime.deferred import deferred_init
+from shardtrain.runtime.state import full_state_dict
+from shardtrain.runtime.units import gathered
+from shardtrain.strategy.strategy import ShardedStrategy
+from shardtrain.tensor.ops.shardwise import replicated
+from shardtrain.tensor.registry import sharded_op
 
-__all__ = ["deferred_init"]
+__all__ = [
+    "ShardedStrategy",
+    "ShardingError",
+    "deferred_init",
+    "full_state_dict",
+    "gathered",
+    "replicated",
+    "sharded_op",
+]

@@ -1,12 +1,107 @@
-"""Everything private that we take from torch, and the differences between its versions."""
+"""Every private torch name that shardtrain uses, and the differences between torch versions."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._local_tensor import LocalTensor as LocalTensor
+from torch.distributed._local_tensor import LocalTensorMode as LocalTensorMode
+from torch.distributed._shard.metadata import ShardMetadata as ShardMetadata
+from torch.distributed._shard.sharded_tensor import Shard as Shard
+from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensorMetadata as ShardedTensorMetadata
+from torch.distributed._shard.sharded_tensor import TensorProperties as TensorProperties
+from torch.distributed._shard.sharded_tensor.api import _CUSTOM_SHARDED_OPS
+from torch.distributed._shard.sharding_spec.api import _CUSTOM_SHARDING_SPEC_OPS
+from torch.distributed._shard.sharding_spec.api import ShardingSpec as ShardingSpec
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+# The names without "single" warn from 2.13 on, and those with it are missing in 2.11.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+default_store = dist.distributed_c10d._get_default_store
+
+custom_sharded_ops = _CUSTOM_SHARDED_OPS
+without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
+make_wrapper = Tensor._make_wrapper_subclass
+swap_contents = torch._C._swap_tensor_impl
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
+unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
+will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def ops_of_spec(spec: type) -> dict[Callable[..., Any], Callable[..., Any]]:
+    """The part of torch's sharded op registry that applies to one spec class alone."""
+    return _CUSTOM_SHARDING_SPEC_OPS.setdefault(spec.__qualname__, {})
+
+
+def allow_foreach(tensor_type: type[Tensor]) -> None:
+    """Let torch's gradient clipping hand over whole lists of this type, not one at a time."""
+    _foreach_utils._foreach_supported_types.append(tensor_type)
+
+
+def foreach_function(name: str) -> Callable[..., Any] | None:
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running, if any."""
+    return torch._C._current_autograd_node()
+
+
+def accumulates_everywhere() -> bool:
+    """Whether this is a plain `backward()`, not `autograd.grad` or one with `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_in_force() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[return-value]
+
+
+def init_fake_process_group(world_size: int, rank: int = 0) -> None:
+    """A default group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def inside_dispatch_mode() -> bool:
+    return any(
+        isinstance(mode, LocalTensorMode)
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def tensors_by_rank(tensor: LocalTensor) -> list[Tensor]:
+    return [tensor._local_tensors[rank] for rank in range(len(tensor._local_tensors))]
+
+
+def random_states_by_rank(mode: LocalTensorMode) -> dict[int, Any]:
+    return mode._per_rank_rng_states
+
 
 # Recording a construction.
 
@@ -33,10 +128,6 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def takes_device(op: Any) -> bool:
     return any(arg.name == "device" and arg.kwarg_only for arg in op._schema.arguments)
 
@@ -61,3 +152,8 @@ def pending_trunc_normal() -> dict[str, Any] | None:
     if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
         return None
     return {name: frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator")}
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake, and have no values to fill."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -1,1 +1,3 @@
 """The sharded parameter, its op registry and its operations."""
+
+from shardtrain.tensor import ops as ops

@@ -1,0 +1,217 @@
+"""All ranks in one process, under LocalTensorMode: each tensor holds one value per rank."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import override
+
+from shardtrain import _torch
+from shardtrain.comm.world import Op, Pending, Sizes, World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.mesh import Axis, Mesh, Position
+
+T = TypeVar("T")
+_OPS: dict[Op, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """A Python value that differs between simulated ranks."""
+
+    values: list[Any]
+
+
+@contextmanager
+def simulate(mesh: Mesh) -> Iterator["SimulatedWorld"]:
+    """Play every rank of `mesh`. No mode or process group is left behind."""
+    if dist.is_initialized():
+        raise ShardingError(
+            "Ranks cannot be simulated in a process that has a process group. Simulate before training starts, or in a process of its own."
+        )
+    _torch.init_fake_process_group(mesh.size())
+    try:
+        with _torch.LocalTensorMode(mesh.size()) as mode:
+            world = SimulatedWorld(mesh, mode)
+            with _every_ranks_random_state(world):
+                yield world
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _every_ranks_random_state(world: World) -> Iterator[None]:
+    """Activation checkpointing replays dropout from what these two functions save and restore."""
+    get_state, set_state = torch.get_rng_state, torch.set_rng_state
+
+    def get_all() -> Tensor:
+        state = get_state()
+        if not _torch.inside_dispatch_mode():  # the mode itself calls these, once per rank
+            return state
+        return cast(Tensor, world.random_state()[0])
+
+    def set_all(new_state: Tensor) -> None:
+        if _torch.inside_dispatch_mode():
+            world.set_random_state((new_state, None))
+        else:
+            set_state(new_state)
+
+    torch.get_rng_state, torch.set_rng_state = get_all, set_all
+    try:
+        yield
+    finally:
+        torch.get_rng_state, torch.set_rng_state = get_state, set_state
+
+
+class SimulatedWorld(World):
+    def __init__(self, mesh: Mesh, mode: Any) -> None:
+        super().__init__(mesh, torch.device("cpu"))
+        self._mode = mode
+        self._positions = [mesh.position(rank) for rank in range(mesh.size())]
+        self._groups: dict[Axis, tuple[tuple[int, ...], ...]] = {}
+
+    @property
+    @override
+    def positions(self) -> Sequence[Position]:
+        return self._positions
+
+    @property
+    @override
+    def process_group(self) -> dist.ProcessGroup | None:
+        if "_shard_group" not in vars(self):
+            self._shard_group = dist.new_group(list(self.mesh.groups("shard")[0]))
+        return cast(dist.ProcessGroup, self._shard_group)
+
+    @override
+    def each(self, function: Callable[..., Any], *args: Any) -> Any:
+        by_rank = zip(self._positions, *map(self.split, args), strict=True)
+        with _torch.without_modes():
+            return self.join([function(*own) for own in by_rank])
+
+    @override
+    def split(self, value: Any) -> list[Any]:
+        if isinstance(value, _torch.LocalTensor):
+            return _torch.tensors_by_rank(value)
+        if isinstance(value, PerRank):
+            return value.values
+        if type(value) in (list, tuple) and value:
+            return [type(value)(own) for own in zip(*map(self.split, value), strict=True)]
+        return [value] * len(self._positions)
+
+    def join(self, values: list[Any]) -> Any:
+        """One value that stands for these, one per rank: the inverse of `split`."""
+        first = values[0]
+        if isinstance(first, Tensor):
+            return _torch.LocalTensor({rank: value.detach() for rank, value in enumerate(values)})
+        if type(first) in (list, tuple) and any(isinstance(item, Tensor) for item in first):
+            return type(first)(self.join(list(items)) for items in zip(*values, strict=True))
+        return first if all(value == first for value in values) else PerRank(values)
+
+    @override
+    def own(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, _torch.LocalTensor):
+            return tensor
+        return cast(Tensor, self.each(lambda at, shared: shared.clone(), tensor))
+
+    @override
+    def random_state(self) -> Any:
+        states = _torch.random_states_by_rank(self._mode)
+        with _torch.without_modes():
+            return self.join([states[rank][0].clone() for rank in range(len(states))]), None
+
+    @override
+    def set_random_state(self, state: Any) -> None:
+        for rank, own in enumerate(self.split(state[0])):
+            _torch.random_states_by_rank(self._mode)[rank] = (own, {})
+
+    @override
+    def reseed(self, seed: Callable[[Position], int]) -> None:
+        def reseeded(at: Position, state: Tensor) -> Tensor:
+            torch.default_generator.set_state(state)
+            return torch.default_generator.manual_seed(seed(at)).get_state()
+
+        self.set_random_state((self.each(reseeded, self.random_state()[0]), None))
+
+    @override
+    def agree(self, doing: str, axis: Axis = "world") -> None:
+        """Python runs once for all ranks, so they always do."""
+
+    @override
+    def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
+        return [any(self.split(flag)) for flag in flags]
+
+    @override
+    def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
+        return [
+            self.broadcast_object(value, doing, source, axis)
+            for source in range(self.mesh.size(axis))
+        ]
+
+    @override
+    def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
+        values = self.split(value)
+        if all(own is value for own in values):
+            return value
+        return cast(T, self._by_group(axis, lambda own: [own[source]] * len(own), value))
+
+    def _by_group(self, axis: Axis, collective: Callable[..., Sequence[Any]], *args: Any) -> Any:
+        """`collective` maps the lists of one group's arguments to the list of its results."""
+        if axis not in self._groups:
+            self._groups[axis] = self.mesh.groups(axis)
+        by_rank, results = [self.split(arg) for arg in args], {}
+        with _torch.without_modes(), torch.no_grad():
+            for group in self._groups[axis]:
+                own = ([values[rank] for rank in group] for values in by_rank)
+                results.update(zip(group, collective(*own), strict=True))
+            return self.join([results[rank] for rank in range(len(results))])
+
+    @override
+    def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
+        return Pending.done(self._by_group(axis, lambda own: [torch.cat(own) for _ in own], local))
+
+    @override
+    def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
+        def collective(wholes: list[Tensor], sizes: list[Sizes]) -> list[Tensor]:
+            total = reduce(torch.add, wholes)
+            lengths = sizes[0] or [len(total) // len(wholes)] * len(wholes)
+            return [part.clone() for part in total.split_with_sizes(list(lengths))]
+
+        return Pending.done(self._by_group(axis, collective, whole, sizes))
+
+    def _overwrite(
+        self, tensor: Tensor, axis: Axis, result: Callable[[list[Tensor]], Tensor]
+    ) -> Pending[Tensor]:
+        def collective(tensors: list[Tensor]) -> list[Tensor]:
+            value = result(tensors).clone()
+            return [own.copy_(value) for own in tensors]
+
+        tensor = self.own(tensor)
+        self._by_group(axis, collective, tensor)
+        return Pending.done(tensor)
+
+    @override
+    def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]:
+        return self._overwrite(tensor, axis, lambda own: reduce(_OPS[op], own))
+
+    @override
+    def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:
+        return self._overwrite(tensor, axis, lambda own: own[0])
+
+    @override
+    def _all_to_all(
+        self, tensor: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[Tensor]:
+        def collective(tensors: list[Tensor], sent: list[list[int]]) -> list[Tensor]:
+            parts = [own.split_with_sizes(sizes) for own, sizes in zip(tensors, sent, strict=True)]
+            return [torch.cat(arriving) for arriving in zip(*parts, strict=True)]
+
+        return Pending.done(self._by_group(axis, collective, tensor, sent))

@@ -1,0 +1,210 @@
+"""The one interface to rank-dependent values and collectives.
+
+Code above it is written once, for all ranks. Whatever depends on the rank goes through `each`, so
+the same code runs as one process per rank and as all ranks in one process.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from shardtrain.plan.mesh import Axis, Mesh, Position
+
+T = TypeVar("T")
+Op = Literal["sum", "max", "min"]
+# Elements per member of a group: None when all are equal, else a list (or `each`'s result).
+Sizes = Sequence[int] | None
+
+
+class Pending(Generic[T]):
+    """The result of a collective that may still be under way."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+
+    @staticmethod
+    def done(value: T) -> "Pending[T]":
+        return Pending(lambda: value)
+
+    def wait(self) -> T:
+        if self._finish is not None:
+            self._value = self._finish()
+            self._finish = None
+        return self._value
+
+    def then(self, function: Callable[[T], Any]) -> "Pending[Any]":
+        return Pending(lambda: function(self.wait()))
+
+
+class World(ABC):
+    """The ranks of a job.
+
+    Collectives take contiguous tensors and record no gradient. `doing` says what for ("gathering
+    net.blocks.0"): ranks that are doing different things get an error before any data moves.
+    """
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self.mesh = mesh
+        self.device = device
+        # By collective and axis. Bytes are those of the larger of input and output, on one rank.
+        self.calls: Counter[tuple[str, Axis]] = Counter()
+        self.bytes: Counter[tuple[str, Axis]] = Counter()
+        self._attached: dict[Callable[..., Any], Any] = {}
+
+    def attached(self, kind: Callable[["World"], T]) -> T:
+        """This world's one instance of `kind`, for state that higher layers keep per world."""
+        if kind not in self._attached:
+            self._attached[kind] = kind(self)
+        return cast(T, self._attached[kind])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "World":
+        return self
+
+    @property
+    @abstractmethod
+    def positions(self) -> Sequence[Position]:
+        """The ranks that this process plays."""
+
+    @property
+    @abstractmethod
+    def process_group(self) -> ProcessGroup | None:
+        """The shard axis, for users' own handlers."""
+
+    @abstractmethod
+    def each(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(position, *args)` as each rank, on that rank's plain tensors.
+
+        A tensor, or list of them, in the result is used like any other. Any other result that
+        differs between ranks may only be passed back to this class.
+        """
+
+    @abstractmethod
+    def split(self, value: Any) -> list[Any]:
+        """The value that each of `positions` has."""
+
+    @abstractmethod
+    def agree(self, doing: str, axis: Axis = "world") -> None:
+        """Raise, here or at a later wait, unless all ranks are doing this. Usually free."""
+
+    @abstractmethod
+    def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
+        """For each flag, whether some rank set it. The host does not wait for the device."""
+
+    @abstractmethod
+    def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
+        """Every member's value, in rank order."""
+
+    @abstractmethod
+    def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
+        """The value of the member numbered `source`."""
+
+    def barrier(self, doing: str) -> None:
+        self.any_rank([False], doing)
+
+    def all_gather(
+        self, local: Tensor, axis: Axis, doing: str, sizes: Sizes = None
+    ) -> Pending[Tensor]:
+        """Join the members' 1-D tensors. Alone on the axis, this returns `local` itself."""
+        if self.mesh.size(axis) == 1:
+            return Pending.done(local)
+        total = (
+            sum(self.split(sizes)[0])
+            if sizes is not None
+            else self._numel(local) * self.mesh.size(axis)
+        )
+        self._begin("all_gather", axis, doing, total * local.element_size())
+        return self._all_gather(local, axis, sizes)
+
+    def reduce_scatter(
+        self, whole: Tensor, axis: Axis, doing: str, sizes: Sizes = None
+    ) -> Pending[Tensor]:
+        """Sum a 1-D tensor, which is used up, and keep this member's part."""
+        if self.mesh.size(axis) == 1:
+            return Pending.done(whole)
+        self._begin("reduce_scatter", axis, doing, self._numel(whole) * whole.element_size())
+        return self._reduce_scatter(whole, axis, sizes)
+
+    def all_reduce(self, tensor: Tensor, axis: Axis, doing: str, op: Op = "sum") -> Pending[Tensor]:
+        """Reduce in place."""
+        if self.mesh.size(axis) == 1:
+            return Pending.done(tensor)
+        self._begin("all_reduce", axis, doing, self._numel(tensor) * tensor.element_size())
+        return self._all_reduce(tensor, axis, op)
+
+    def broadcast(self, tensor: Tensor, axis: Axis, doing: str) -> Pending[Tensor]:
+        """Overwrite with the first member's values."""
+        if self.mesh.size(axis) == 1:
+            return Pending.done(tensor)
+        self._begin("broadcast", axis, doing, self._numel(tensor) * tensor.element_size())
+        return self._broadcast(tensor, axis)
+
+    def all_to_all(
+        self, tensor: Tensor, axis: Axis, doing: str, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[Tensor]:
+        """Send `sent[i]` rows to member `i`, and join the `received[i]` rows that it sends here."""
+        if self.mesh.size(axis) == 1:
+            return Pending.done(tensor)
+        rows = max(sum(self.split(sent)[0]), sum(self.split(received)[0]))
+        self._begin(
+            "all_to_all", axis, doing, rows * tensor.shape[1:].numel() * tensor.element_size()
+        )
+        return self._all_to_all(tensor, axis, sent, received)
+
+    def _numel(self, tensor: Tensor) -> int:
+        return int(self.split(tensor)[0].numel())
+
+    def _begin(self, kind: str, axis: Axis, doing: str, nbytes: int) -> None:
+        self.agree(doing, axis)
+        self.calls[kind, axis] += 1
+        self.bytes[kind, axis] += nbytes
+
+    @abstractmethod
+    def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def _all_to_all(
+        self, tensor: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[Tensor]: ...
+
+    def random_state(self) -> Any:
+        """Each rank's torch generators, as a value for `set_random_state` or the object calls."""
+        on_device = self.device.type == "cuda"
+        return torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if on_device else None
+
+    def set_random_state(self, state: Any) -> None:
+        torch.set_rng_state(state[0])
+        if state[1] is not None:
+            torch.cuda.set_rng_state(state[1], self.device)
+
+    @abstractmethod
+    def reseed(self, seed: Callable[[Position], int]) -> None:
+        """Seed each rank's torch generators. `seed` may draw from the rank's CPU generator."""
+
+    @property
+    def failed(self) -> bool:
+        """True once collectives may have been left unanswered, which ruins the groups."""
+        return False
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """A tensor with these values that each rank may write for itself."""
+        return tensor
+
+    def guard(self, on: bool) -> None:  # noqa: B027
+        """While on, this process ends within seconds of another rank's failure, even if stuck."""
+
+    def abandon(self, error: BaseException) -> None:  # noqa: B027
+        """Tell the other ranks that this one has failed, unless they all have."""

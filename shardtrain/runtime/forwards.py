@@ -1,0 +1,142 @@
+"""Replacements for a module's `forward`, which leave its class and its names as they are."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardtrain import _torch
+from shardtrain.runtime.placing import buffer_slots
+from shardtrain.tensor.gather import call_gathered
+from shardtrain.tensor.sharded import Sharded
+
+
+class _Forward:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+        module.forward = self  # type: ignore[assignment]
+
+    @property
+    def inner(self) -> Callable[..., Any]:
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.inner)
+
+
+def restore_forward(module: nn.Module) -> None:
+    while isinstance(forward := vars(module).get("forward"), _Forward):
+        del module.forward
+        if forward.replaced is not None:
+            module.forward = forward.replaced
+
+
+class Checkpointed(_Forward):
+    """Recomputes in backward, from the arguments and buffers as the first run found them.
+
+    Otherwise a key-value cache would grow twice, and BatchNorm would count each batch twice.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.inner(*args, **kwargs)
+        arguments = _snapshot((args, kwargs), {})
+        buffers = [
+            (owner, name, buffer, _torch.version_of(buffer), buffer.clone())
+            for owner, name, buffer in buffer_slots(self.module)
+        ]
+        ran = False
+
+        def run(*tensors: Tensor) -> Any:
+            nonlocal ran, args, kwargs
+            if not ran:
+                ran, first, args, kwargs = True, (args, kwargs), (), {}
+                return self.inner(*first[0], **first[1])
+            again = _snapshot(arguments, {})
+            with _swapped([(owner._buffers, name, value.clone()) for owner, name, value in found]):
+                return self.inner(*again[0], **again[1])
+
+        # Checkpointing looks at its tensors to learn which devices' generators to replay.
+        leaves, _ = _torch.tree_flatten((args, kwargs))
+        output = checkpoint(
+            run, *(leaf for leaf in leaves if isinstance(leaf, Tensor)), use_reentrant=False
+        )
+        found = [
+            (owner, name, buffer if _torch.version_of(buffer) == version else before)
+            for owner, name, buffer, version, before in buffers
+        ]
+        return output
+
+
+def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
+    """A copy of containers and plain objects that shares their tensors and modules."""
+    if id(value) in seen:
+        return seen[id(value)]
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(item, seen) for item in value)
+    if type(value) is dict:
+        return {key: _snapshot(item, seen) for key, item in value.items()}
+    if isinstance(value, Tensor) or callable(value) or not hasattr(value, "__dict__"):
+        return value
+    try:
+        seen[id(value)] = duplicate = copy.copy(value)
+    except TypeError:  # modules, locks, open files
+        return value
+    if duplicate is not value:
+        vars(duplicate).update(_snapshot(dict(vars(value)), seen))
+    return duplicate
+
+
+@contextmanager
+def _swapped(replacements: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    originals = [(table, name, table[name]) for table, name, _ in replacements]
+    try:
+        for table, name, value in replacements:
+            table[name] = value
+        yield
+    finally:
+        for table, name, value in originals:
+            table[name] = value
+
+
+class Compiled(_Forward):
+    """Hands the compiled code its gathered weights as plain tensors."""
+
+    _compiled: Callable[..., Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "replaced": self.replaced}  # a copy compiles for itself
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        compiled = self._compiled = self._compiled or torch.compile(self.inner)
+        slots = [
+            (owner._parameters, name, parameter)
+            for owner in self.module.modules()
+            for name, parameter in owner._parameters.items()
+            if isinstance(parameter, Sharded) and _computes_plainly(parameter)
+        ]
+        if not slots:
+            return compiled(*args, **kwargs)
+
+        def run(weights: list[Tensor]) -> Any:
+            with _swapped(
+                [
+                    (table, name, weight)
+                    for (table, name, _), weight in zip(slots, weights, strict=True)
+                ]
+            ):
+                return compiled(*args, **kwargs)
+
+        return call_gathered(run, ([parameter for _, _, parameter in slots],), {})
+
+
+def _computes_plainly(parameter: Sharded) -> bool:
+    plan = parameter.store.plan
+    return plan is None or (plan.style is None and not plan.lookup)

@@ -1,0 +1,124 @@
+"""Applies a plan to a module."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from shardtrain.comm.world import World
+from shardtrain.errors import ConfigError
+from shardtrain.plan.plan import ROOT, Plan, UnitPlan
+from shardtrain.plan.summary import fingerprint
+from shardtrain.runtime import lookup as lookup  # registers its operations
+from shardtrain.runtime.forwards import Checkpointed, Compiled, restore_forward
+from shardtrain.runtime.placing import place_buffers, place_parameter
+from shardtrain.runtime.tensor_parallel import sum_gradient_in_region
+from shardtrain.runtime.units import Unit, detach_units
+from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.sharded import Sharded
+
+_ATTRIBUTE = "_sharded_model"
+
+
+def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
+    """Shard the module in place. If it already is, only a different plan moves any weights."""
+    _check_same_plan(plan, world)
+    model = vars(module).get(_ATTRIBUTE)
+    if model is None or not model.still_follows(module, plan, world):
+        for inner in module.modules():
+            _undo(inner)
+        model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
+    place_buffers(module, world)
+    world.attached(Schedule).reduction.dtype = plan.options.reduce_dtype
+    return model
+
+
+class ShardedModel:
+    def __init__(self, module: nn.Module, plan: Plan, world: World) -> None:
+        self.plan = plan
+        self.world = world
+        self._parameters: list[Sharded] = []
+        self._root, *_ = [self._make_unit(module, unit) for unit in plan.units]
+        for name, attribute, value in plan.divided:
+            owner = module.get_submodule(name)
+            vars(owner).setdefault("_undivided", {})[attribute] = getattr(owner, attribute)
+            setattr(owner, attribute, value)
+        for name in plan.compiled:
+            Compiled(module.get_submodule(name))
+        for name in plan.checkpointed:
+            Checkpointed(module.get_submodule(name))
+
+    def _make_unit(self, module: nn.Module, plan: UnitPlan) -> Unit:
+        for parameter in plan.parameters:
+            self._parameters.append(place_parameter(module, parameter, self.world))
+            if parameter.style is not None and parameter.style.kind == "partial":
+                sum_gradient_in_region(self._parameters[-1].store)
+        compiled = tuple(f"{name}." if name else "" for name in self.plan.compiled)
+        unit = Unit(
+            " + ".join(plan.modules) or "the root unit",
+            [parameter.name for parameter in plan.parameters if not parameter.lookup],
+            self.world,
+            keep=not self.plan.options.reshard_after_forward,
+            # Compiled code may use a weight in ways that autocast would not round for.
+            exact=any(parameter.name.startswith(compiled) for parameter in plan.parameters),
+        )
+        names = list(plan.modules)
+        if plan.name == ROOT:
+            # Hooks call `self.net(x)` or `self.net.generate()` outside of any step.
+            others = {name for other in self.plan.units for name in other.modules}
+            names += [
+                name
+                for name, child in module.named_children()
+                if name not in others and any(True for _ in child.parameters())
+            ]
+        for name in names:
+            unit.attach(module.get_submodule(name))
+        _ = unit.group  # moves the shards into their buffers now, while memory is free
+        return unit
+
+    def still_follows(self, module: nn.Module, plan: Plan, world: World) -> bool:
+        """False if anything was added, replaced or planned anew, here or under another parent."""
+        return (
+            world is self.world
+            and plan == self.plan
+            and all(
+                module.get_parameter(planned.name) is parameter and parameter.store.plan is planned
+                for planned, parameter in zip(self.plan.parameters, self._parameters, strict=True)
+            )
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of the module runs by its own hooks, and is planned anew if it is ever trained."""
+        return
+
+    @contextmanager
+    def step(self, *, backward_follows: bool = False) -> Iterator[None]:
+        """Keep the root unit gathered."""
+        try:
+            self._root.enter()
+            yield
+        finally:
+            self._root.leave(backward_follows=backward_follows)
+
+    def before_backward(self, loss: Any) -> Any:
+        """Make the loss's backward reach the root unit, whichever weights this rank has used."""
+        visit = self._root.group.visit
+        return loss if visit is None else visit.join(loss)
+
+
+def _undo(module: nn.Module) -> None:
+    detach_units(module)
+    restore_forward(module)
+    vars(module).pop(_ATTRIBUTE, None)
+    for attribute, value in vars(module).pop("_undivided", {}).items():
+        setattr(module, attribute, value)
+
+
+def _check_same_plan(plan: Plan, world: World) -> None:
+    prints = world.gather_objects(fingerprint(plan), "comparing plans")
+    if different := [rank for rank, other in enumerate(prints) if other != prints[0]]:
+        raise ConfigError(
+            f"sharding: rank {different[0]} resolved another plan than rank 0. Every rank needs the"
+            " same sharding config, precision and model, with the same parameters frozen."
+        )

@@ -1,0 +1,186 @@
+"""Lets the user's own optimizers step sharded parameters.
+
+An elementwise optimizer steps on plain local shards, so that fused kernels apply. Any other steps
+on the sharded tensors themselves: the registry gathers whatever it needs whole, one tensor at a
+time, which is slower and always gives the unsharded result.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pydoc import locate
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardtrain.comm.world import World
+from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.tensor.ops.shardwise import localize
+from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import local_part
+
+# By exact class: a subclass may add anything, such as a trust ratio.
+_ELEMENTWISE = {
+    optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam,
+    optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD,
+}  # fmt: skip
+_REFUSED = {
+    optim.LBFGS: "works on all parameters as one vector, and on each rank's own loss",
+    optim.SparseAdam: "needs sparse gradients, and sharded ones are dense",
+}
+
+
+def elementwise_classes(paths: Sequence[str]) -> set[type]:
+    classes: set[type] = set(_ELEMENTWISE)
+    for path in paths:
+        found = locate(path)
+        if not (isinstance(found, type) and issubclass(found, Optimizer)):
+            raise ConfigError(
+                f"sharding.elementwise_optimizers: {path!r} is not an optimizer class that can be"
+                " imported. Give its full path, such as my_package.optim.Lion."
+            )
+        classes.add(found)
+    return classes
+
+
+def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[type]) -> None:
+    """Replace this one object's `step`. Its class, hooks and schedulers stay as they are."""
+    for kind, reason in _REFUSED.items():
+        if isinstance(optimizer, kind):
+            raise ShardingError(
+                f"{type(optimizer).__name__} cannot train a sharded model: it {reason}. Use another optimizer, such as AdamW."
+            )
+    _parameters(optimizer)
+    update = type(optimizer).step
+    if getattr(update, "hooked", False):  # the hooks run around our step, and see sharded tensors
+        update = update.__wrapped__  # type: ignore[attr-defined]
+    on_shards, schedule = type(optimizer) in elementwise, world.attached(Schedule)
+
+    def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
+        if not on_shards:
+            return _step_whole(self, update, closure, kwargs, schedule)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        schedule.release_idle()
+        with _local_view(self):
+            update(self, **kwargs)
+        return loss
+
+    hooked: Any = Optimizer.profile_hook_step(step)
+    hooked._wrapped_by_lr_sched = True
+    optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
+
+
+def _parameters(optimizer: Optimizer) -> list[Sharded]:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    strays = [
+        f"param_groups[{g}]['params'][{n}] of shape {list(parameter.shape)}"
+        for g, group in enumerate(optimizer.param_groups)
+        for n, parameter in enumerate(group["params"])
+        if not (isinstance(parameter, Sharded) and parameter.is_parameter)
+    ]
+    if strays:
+        raise ShardingError(
+            f"{type(optimizer).__name__} holds {len(strays)} stale or foreign tensors that are not the"
+            f" sharded module's parameters, so they would not train as one: {', '.join(strays[:5])}."
+            " Create parameters before the Trainer starts, and take them from self.parameters()"
+            " inside configure_optimizers."
+        )
+    return parameters
+
+
+def _mark_stepped(parameter: Sharded) -> None:
+    if parameter.sharded_grad is not None:
+        parameter.store.steps += 1
+        parameter.store.changed()
+
+
+@contextmanager
+def _local_view(optimizer: Optimizer) -> Iterator[None]:
+    parameters, state = _parameters(optimizer), optimizer.state
+    lists = [group["params"] for group in optimizer.param_groups]
+    local_state: defaultdict[Tensor, Any] = defaultdict(dict)
+    for parameter in parameters:
+        store, gradient = parameter.store, parameter.sharded_grad
+        store.local.grad = None if gradient is None else gradient.store.local
+        if own := state.get(parameter):
+            local_state[store.local] = {
+                key: _to_local(value, parameter) for key, value in own.items()
+            }
+    for group, members in zip(optimizer.param_groups, lists, strict=True):
+        group["params"] = [parameter.store.local for parameter in members]
+    optimizer.state = local_state
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, members in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = members
+        for parameter in parameters:
+            _mark_stepped(parameter)
+            parameter.store.local.grad = None
+            for key, value in local_state.pop(parameter.store.local, {}).items():
+                own = state[parameter]
+                own[key] = _to_sharded(value, own.get(key), parameter)
+        state.update(local_state)
+
+
+def _to_local(value: Any, parameter: Sharded) -> Any:
+    """Plain state in the parameter's shape comes from an ordinary checkpoint."""
+    if isinstance(value, Sharded):
+        return (
+            value.store.local
+            if value.store.matches(parameter.store)
+            else localize([value], parameter.store)[0]
+        )
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.store.layout.shape:
+        return localize([value], parameter.store)[0]
+    return value
+
+
+def _to_sharded(value: Any, earlier: Any, parameter: Sharded) -> Any:
+    if isinstance(earlier, Sharded) and earlier.store.local is value:
+        earlier.store.changed()
+        return earlier
+    store = parameter.store
+    if isinstance(value, Tensor) and value.ndim == 1:
+        fits = store.world.each(
+            lambda at, value, local: len(value) == len(local), value, store.local
+        )
+        if fits is True:
+            return Sharded(store.like(value))
+    return value
+
+
+def _step_whole(
+    optimizer: Optimizer,
+    update: Callable[..., Any],
+    closure: Callable[[], Any] | None,
+    kwargs: dict[str, Any],
+    schedule: Schedule,
+) -> Any:
+    def evaluate() -> Any:
+        assert closure is not None
+        with schedule.suspending(False):
+            return closure()
+
+    with schedule.suspending(True):
+        loss = update(optimizer, evaluate, **kwargs) if closure else update(optimizer, **kwargs)
+    schedule.release_idle()
+    for parameter in _parameters(optimizer):
+        _mark_stepped(parameter)
+        store, own = parameter.store, optimizer.state.get(parameter, {})
+        for key, value in own.items():
+            if (
+                isinstance(value, Tensor)
+                and not isinstance(value, Sharded)
+                and value.ndim
+                and value.shape == parameter.shape
+            ):
+                own[key] = Sharded(store.like(local_part(value, store.layout, store.world)))
+    return loss

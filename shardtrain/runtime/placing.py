@@ -1,0 +1,109 @@
+"""Turns a module's parameters into sharded ones, one at a time."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.plan import ParameterPlan
+from shardtrain.tensor.ops.autograd import unless_none
+from shardtrain.tensor.reading import whole_value
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store, local_part
+
+
+def place_parameter(module: nn.Module, plan: ParameterPlan, world: World) -> Sharded:
+    """Shard rank 0's values, so that ranks with different seeds start from the same weights."""
+    parameter = module.get_parameter(plan.name)
+    store = Store(_local_values(parameter, plan, world), plan.layout, world, plan.name, plan)
+    sharded = _convert(parameter, store)
+    for name in plan.names:
+        owner, _, attribute = name.rpartition(".")
+        module.get_submodule(owner)._parameters[attribute] = cast(nn.Parameter, sharded)
+    return sharded
+
+
+def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tensor:
+    if isinstance(parameter, Sharded):
+        return local_part(whole_value(parameter).to(world.device), plan.layout, world)
+    if parameter.is_meta or parameter.layout != torch.strided:
+        kind = "on the meta device" if parameter.is_meta else str(parameter.layout)
+        raise ShardingError(
+            f"{plan.name} is {kind}, but only dense tensors with values can be sharded."
+        )
+    whole = parameter.detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
+    whole = world.broadcast(whole, "world", f"sharding {plan.name} {list(whole.shape)}").wait()
+    return local_part(whole, plan.layout, world)
+
+
+def _convert(parameter: Tensor, store: Store) -> Sharded:
+    """Change the object itself where possible, so that lists made in `__init__` stay good."""
+    sharded = Sharded(store).requires_grad_(parameter.requires_grad)
+    hooks, later_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    attributes = dict(vars(parameter))
+    if isinstance(parameter, Sharded):
+        later_hooks = parameter.hooks_after_reduce
+    if type(parameter) in (nn.Parameter, Sharded):
+        _torch.swap_contents(parameter, sharded)
+        parameter.__class__ = Sharded
+        sharded = cast(Sharded, parameter)
+        vars(sharded).update(store=store, sharded_grad=None, is_parameter=False)
+        vars(sharded).pop("_is_param", None)
+        sharded._post_accumulate_grad_hooks = type(later_hooks or {})()
+    elif isinstance(parameter, nn.Parameter) and type(parameter).__base__ is nn.Parameter:
+        vars(sharded).update(attributes)
+    sharded._is_param = True
+    sharded.hooks_after_reduce = later_hooks or None  # type: ignore[assignment]
+    if hooks:
+        for key, hook in hooks.items():
+            hooks[key] = unless_none(hook)
+        sharded.has_hooks, sharded._backward_hooks = True, hooks
+    return sharded
+
+
+def buffer_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for owner in module.modules():
+        for name, buffer in owner._buffers.items():
+            if buffer is not None:
+                yield owner, name, buffer
+
+
+def place_buffers(module: nn.Module, world: World) -> None:
+    module.to(world.device)
+    placed: dict[Tensor, Tensor] = {}
+    for owner, name, buffer in buffer_slots(module):
+        if buffer not in placed:
+            placed[buffer] = world.own(buffer)
+        owner._buffers[name] = placed[buffer]
+    broadcast_buffers(module, world)
+
+
+@torch.no_grad()
+def broadcast_buffers(module: nn.Module, world: World) -> None:
+    """Give every rank rank 0's buffers, as DDP does before a forward."""
+    if world.mesh.size() == 1:
+        return
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for buffer in module.buffers():
+        if buffer.layout == torch.strided and not isinstance(buffer, Sharded) and buffer.numel():
+            by_dtype.setdefault(buffer.dtype, []).append(buffer)
+    for dtype, buffers in by_dtype.items():
+        flat = torch.cat([buffer.reshape(-1).to(world.device) for buffer in buffers])
+        flat = world.broadcast(
+            flat, "world", f"sharing {len(flat)} buffer elements of {dtype}"
+        ).wait()
+        world.each(_overwrite, buffers, flat)
+
+
+def _overwrite(at: object, buffers: list[Tensor], flat: Tensor) -> None:
+    for buffer, values in zip(
+        buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True
+    ):
+        if at != (0, 0, 0):
+            # Through `.data`, as an earlier forward may have saved the buffer for its backward.
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.data.copy_(values.view(buffer.shape))

@@ -1,0 +1,146 @@
+"""Units: modules whose forward gathers a group of parameters."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.runtime.region import SplitRegion
+from shardtrain.tensor.group import Group
+from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.visit import visit_of
+
+
+class Unit:
+    def __init__(
+        self, name: str, members: Iterable[str], world: World, *, keep: bool, exact: bool
+    ) -> None:
+        """`members` are parameter names in the plan. `exact` forbids gathering in low precision."""
+        self.name = name
+        self.modules: list[nn.Module] = []
+        self._members = frozenset(members)
+        self._world = world
+        self._schedule = world.attached(Schedule)
+        self._keep, self._exact = keep, exact
+        self._group: Group | None = None
+        self._copies = count(1)
+
+    def attach(self, module: nn.Module) -> None:
+        hook = _Hook(self, module)
+        module.register_forward_pre_hook(hook.enter, prepend=True)
+        module.register_forward_hook(hook.leave, always_call=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        """The copy finds its parameters when first used: not all have been copied yet."""
+        name = f"copy {next(self._copies)} of {self.name}"
+        return Unit(name, self._members, self._world, keep=self._keep, exact=self._exact)
+
+    @property
+    def group(self) -> Group:
+        if self._group is None:
+            found = {
+                id(parameter): parameter
+                for module in self.modules
+                for parameter in module.parameters()
+                if isinstance(parameter, Sharded)
+                and parameter.store.slot is None
+                and parameter.store.plan is not None
+                and parameter.store.plan.name in self._members
+            }
+            with torch.inference_mode(False), torch.no_grad():
+                self._group = Group(self.name, list(found.values()))
+            self._group.keep_for_backward = self._keep
+            self._group.can_round &= not self._exact
+            self._schedule.add(self._group)
+        return self._group
+
+    def enter(self) -> None:
+        group = self.group
+        self._schedule.enter(group)
+        # Now, not at the first read, so that every rank's backward leaves units in one order.
+        if torch.is_grad_enabled() and group.tensors:
+            visit_of(group, group.slices(group.wants_rounded and not group.pins))
+
+    def leave(self, output: Any = None, *, backward_follows: bool = False) -> Any:
+        group, schedule = self.group, self._schedule
+        if not schedule.running or schedule.running[-1] is not group:
+            return output  # entering it failed
+        if group.depth == 1 and group.visit is not None and torch.is_grad_enabled():
+            output = group.visit.join(output)
+        schedule.leave(backward_follows=backward_follows)
+        if not schedule.running and not _torch.in_backward():
+            self._world.attached(SplitRegion).close()
+        return output
+
+
+class _Hook:
+    def __init__(self, unit: Unit, module: nn.Module) -> None:
+        self.unit, self.module = unit, module
+        unit.modules.append(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return _Hook(copy.deepcopy(self.unit, memo), copy.deepcopy(self.module, memo))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, module: nn.Module, args: Any) -> None:
+        self.unit.enter()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self.unit.leave(output)
+
+
+def _hooks_of(hooks: dict[int, Any]) -> dict[int, _Hook]:
+    owners = {key: getattr(hook, "__self__", None) for key, hook in hooks.items()}
+    return {key: owner for key, owner in owners.items() if isinstance(owner, _Hook)}
+
+
+def detach_units(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in _hooks_of(hooks):
+            del hooks[key]
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Keep the module's weights whole, so that data ranks may run different numbers of forwards.
+
+    Every rank must enter this context. Tensor peers must still run the same forwards.
+    """
+    units = [
+        hook.unit
+        for inner in module.modules()
+        for hook in _hooks_of(inner._forward_pre_hooks).values()
+    ]
+    groups = [unit.group for unit in units]
+    world = next((unit._world for unit in units), None)
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, Sharded):
+            store = parameter.store
+            if store.plan is not None and store.plan.lookup:
+                raise ShardingError(
+                    f"{name} is a lookup table, which is never gathered. Pass gathered() a part of"
+                    " the model without it, or run the same number of forwards on every rank."
+                )
+            if store.slot is not None:
+                world = store.world
+                groups.append(store.slot.group)
+    pinned = []
+    try:
+        for group in dict.fromkeys(groups):
+            assert world is not None
+            world.attached(Schedule).pin(group)
+            pinned.append(group)
+        yield
+    finally:
+        for group in pinned:
+            assert world is not None
+            world.attached(Schedule).unpin(group)

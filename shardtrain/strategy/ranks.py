@@ -1,0 +1,150 @@
+"""The part of the strategy that starts ranks and lets Lightning talk between them."""
+
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
+from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+from typing_extensions import override
+
+from shardtrain.comm.real import join_world
+from shardtrain.comm.world import World
+from shardtrain.errors import ConfigError
+from shardtrain.plan.config import ShardingConfig
+from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy.collectives import gather_over_data, reduce_over_data
+
+T = TypeVar("T")
+
+
+class MeshStrategy(ParallelStrategy):
+    is_distributed = True  # without it, Lightning silently leaves out the sampler and `sync_dist`
+
+    def __init__(
+        self, config: ShardingConfig, timeout: timedelta | float, backend: str | None
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.num_nodes = 1
+        self._timeout = _as_timedelta(timeout)
+        self._backend = backend
+        self._world: World | None = None
+
+    @property
+    def world(self) -> World:
+        assert self._world is not None, "the Trainer has not started"
+        return self._world
+
+    @property
+    def mesh(self) -> Mesh:
+        if self._world is not None:
+            return self._world.mesh
+        return self.config.resolve_mesh(self.world_size, self.num_processes)
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        mesh = self.mesh
+        return {
+            "num_replicas": mesh.size("data"),
+            "rank": mesh.data_rank(mesh.position(self.global_rank)),
+        }
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            self.cluster_environment.set_global_rank(
+                self.node_rank * self.num_processes + self.local_rank
+            )
+            self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
+        rank_zero_only.rank = fabric_rank_zero_only.rank = self.global_rank
+
+    @override
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        _ = self.mesh  # refuse a wrong one before any process is started
+        if not self.cluster_environment.creates_processes_externally and self.world_size > 1:
+            self._launcher = _SubprocessScriptLauncher(
+                self.cluster_environment, self.num_processes, self.num_nodes
+            )
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.set_world_ranks()
+        self._world = self._join_world()
+        self._world.guard(True)
+
+    def _join_world(self) -> World:
+        assert self.cluster_environment is not None
+        device = self.root_device
+        if device.type not in ("cpu", "cuda"):
+            raise ConfigError(
+                f"trainer.accelerator: sharding runs on cpu or cuda, not {device.type}. Set one of those."
+            )
+        backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
+        options: dict[str, Any] = {"device_id": device} if backend == "nccl" else {}
+        _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout, **options)
+        if dist.get_world_size() != self.world_size:
+            raise ConfigError(
+                f"trainer.devices: this Trainer has {self.world_size} ranks, but the process already"
+                f" belongs to a group of {dist.get_world_size()}. Use the same devices and num_nodes"
+                " for every Trainer in one script."
+            )
+        native = self.config.options.collectives == "native"
+        return join_world(self.mesh, device, native=native, timeout=self._timeout)
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if self._world is not None:
+            self._world.barrier(f"a barrier ({name})" if name else "a barrier")
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return obj if self._world is None else self._world.broadcast_object(obj, "a broadcast", src)
+
+    @override
+    def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self._world is None:
+            return tensor
+        if group not in (None, dist.group.WORLD):
+            return _sync_ddp_if_available(tensor, group, reduce_op)
+        return reduce_over_data(tensor, self._world, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._world is None or group not in (None, dist.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        return gather_over_data(tensor, self._world, sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._world is None:
+            return decision
+        (dissent,) = self._world.any_rank([bool(decision) != all], "agreeing on a decision")
+        return dissent != all
+
+
+def _as_timedelta(timeout: timedelta | float) -> timedelta:
+    if isinstance(timeout, int | float) and not isinstance(timeout, bool):
+        timeout = timedelta(seconds=timeout)
+    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+        raise ConfigError(
+            f"strategy.timeout: {timeout!r} is not a time. Give a positive number of seconds, or a timedelta."
+        )
+    return timeout

@@ -1,0 +1,216 @@
+"""`ShardedStrategy`: where Lightning's loops meet the sharded model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from os import PathLike
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from shardtrain.comm.real import DEFAULT_TIMEOUT
+from shardtrain.plan.build import make_plan
+from shardtrain.plan.config import load_config
+from shardtrain.plan.plan import Plan
+from shardtrain.runtime.model import ShardedModel, shard_model
+from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
+from shardtrain.runtime.placing import broadcast_buffers
+from shardtrain.runtime.units import gathered
+from shardtrain.strategy import peers
+from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.tensor.schedule import Schedule
+
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class ShardedStrategy(MeshStrategy):
+    """Trains an unchanged LightningModule with its parameters sharded, to DDP's numbers.
+
+    Args:
+        sharding: A mapping, a DictConfig or a YAML path. None shards everything over all ranks.
+        async_save: Write checkpoints in the background.
+        save_trainable_only: Leave frozen parameters out of checkpoints.
+        timeout: How long a rank waits for the others, as a timedelta or in seconds.
+        process_group_backend: By default NCCL on CUDA and Gloo on CPU.
+    """
+
+    strategy_name = "sharded"
+
+    def __init__(
+        self,
+        sharding: Mapping[str, Any] | str | PathLike[str] | None = None,
+        *,
+        async_save: bool = False,
+        save_trainable_only: bool = False,
+        timeout: timedelta | float = DEFAULT_TIMEOUT,
+        process_group_backend: str | None = None,
+    ) -> None:
+        super().__init__(load_config(sharding), timeout, process_group_backend)
+        self._async_save = async_save
+        self._save_trainable_only = save_trainable_only
+        self._sharded: ShardedModel | None = None
+        self._accumulating = False
+        self._buffers_may_differ = False
+        self._evaluation = ExitStack()
+
+    @property
+    def sharded(self) -> ShardedModel:
+        assert self._sharded is not None, "the Trainer has not started"
+        return self._sharded
+
+    @property
+    def plan(self) -> Plan:
+        return self.sharded.plan
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        """Runs for every fit, validate, test and predict."""
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        if fitting and self._layer_sync is not None:
+            self._layer_sync.apply(module)
+        self.precision_plugin.convert_module(module)
+        autocast_dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
+        plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
+        self._sharded = shard_model(module, plan, self.world)
+        peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
+        if self.mesh.tensor > 1:
+            peers.share_random_state(self.world)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    @override
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        elementwise = elementwise_classes(self.config.options.elementwise_optimizers)
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            if optimizer.param_groups:  # Lightning's stand-in for no optimizer has none
+                adapt_optimizer(optimizer, self.world, elementwise)
+
+    @override
+    def model_to_device(self) -> None:
+        """`setup` moves each parameter as it shards it: the whole model may not fit."""
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
+        return dataloader
+
+    @override
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        if self.mesh.tensor > 1:
+            peers.check_same_batch(batch, self.world)
+            peers.share_random_state(self.world)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._share_buffers()
+        self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
+        with self._step(backward_follows=True):
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._step():
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        with self._step():
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().predict_step(*args, **kwargs)
+
+    @contextmanager
+    def _step(self, *, backward_follows: bool = False) -> Iterator[None]:
+        # The root unit must know about autocast when it is gathered, which is before the step.
+        with (
+            self.precision_plugin.forward_context(),
+            self.sharded.step(backward_follows=backward_follows),
+        ):
+            yield
+
+    def _share_buffers(self) -> None:
+        if self._buffers_may_differ:
+            broadcast_buffers(self._module, self.world)
+            self._buffers_may_differ = False
+
+    @override
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return super().backward(
+            self.sharded.before_backward(closure_loss), optimizer, *args, **kwargs
+        )
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        reduction = self.world.attached(Schedule).reduction
+        self._accumulating, reduction.defer = True, self.config.options.defer_reduce
+        try:
+            yield
+        finally:
+            self._accumulating = reduction.defer = False
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        def complete_gradients() -> Any:
+            loss = closure()
+            if self.config.options.defer_reduce:  # the window's last step may have had no backward
+                self.world.attached(Schedule).reduction.finish()
+            return loss
+
+        return super().optimizer_step(optimizer, complete_gradients, model, **kwargs)
+
+    def _start_evaluation(self) -> None:
+        self._share_buffers()
+        if self.config.options.gather_for_eval:
+            self._evaluation.enter_context(gathered(self._module))
+
+    def _end_evaluation(self) -> None:
+        self._evaluation.close()
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._world is not None:
+            self._world.abandon(exception)
+
+    @override
+    def teardown(self) -> None:
+        """Weights and process groups stay, so that `full_state_dict` works after `fit`."""
+        assert self.cluster_environment is not None and self.accelerator is not None
+        self._evaluation.close()
+        if self._world is not None:
+            self._world.guard(False)
+        self.cluster_environment.teardown()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+
+StrategyRegistry.register("sharded", ShardedStrategy, "Parameters as ShardedTensors", override=True)

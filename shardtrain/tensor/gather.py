@@ -1,0 +1,166 @@
+"""The gather route: run any function on whole values, and carry its writes back to the shards."""
+
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.tensor.reading import Read
+from shardtrain.tensor.registry import Args, Function, Kwargs
+from shardtrain.tensor.saving import saving_by_reference
+from shardtrain.tensor.sharded import Sharded
+
+# Under autocast these round their weights, on CPU and CUDA alike.
+_ROUNDING: set[Function] = {
+    F.linear, F.multi_head_attention_forward, torch.addmm, Tensor.addmm, torch.matmul, Tensor.matmul,
+    torch.mm, Tensor.mm, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d,
+    F.conv_transpose3d,
+}  # fmt: skip
+_RANDOM_FILLS = {
+    "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_", "log_normal_",
+    "normal_", "random_", "uniform_",
+}  # fmt: skip
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+class WeightView:
+    """Mixed into views of a gathered value, such as `p[0]`, so that they stay views of `p`."""
+
+    read: Read
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Sharded in types:
+            return NotImplemented
+        # `.data` would hide its writes.
+        return call_gathered(Tensor.detach if func == _GET_DATA else func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return cast(Tensor, self).detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return cast(Tensor, self).detach().clone()
+
+
+@cache
+def _view_type(tensor_type: type) -> type:
+    return type("WeightView", (WeightView, tensor_type), {"__slots__": ()})
+
+
+def call_gathered(
+    func: Function, args: Args, kwargs: Kwargs, *, sliced: bool = False, may_round: bool = False
+) -> Any:
+    """With `sliced`, `func` gets this tensor rank's slices instead of whole values."""
+    reads: dict[int, Read] = {}
+    may_round = may_round or func in _ROUNDING
+
+    def whole(argument: Any) -> Any:
+        kind = type(argument)
+        if kind is Sharded:
+            if (read := reads.get(id(argument))) is None:
+                rounding = may_round and torch.is_autocast_enabled(argument.store.world.device.type)
+                read = reads[id(argument)] = Read(argument, may_round=rounding, sliced=sliced)
+            return read.tensor
+        if kind is Tensor:
+            return argument
+        if isinstance(argument, WeightView):
+            argument.read.refresh()
+            reads[id(argument.read)] = argument.read
+            views.append(argument)
+        elif isinstance(argument, list | tuple) and kind is not torch.Size:
+            items = [whole(item) for item in argument]
+            if any(new is not old for new, old in zip(items, argument, strict=True)):
+                return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        elif kind is dict:
+            return {key: whole(item) for key, item in argument.items()}
+        return argument
+
+    views: list[WeightView] = []
+    args = tuple([whole(argument) for argument in args])
+    kwargs = kwargs and whole(kwargs)
+    if not reads:
+        raise ShardingError(
+            f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict. Pass it in one of those."
+        )
+    found = list(reads.values())
+    with saving_by_reference(found):
+        if views:
+            with _torch.without_subclass_handlers():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+    for read in found:
+        if read.value._version != read.version:
+            _check_not_recorded(read)
+            read.write_back(random=_name(func) in _RANDOM_FILLS)
+    return _keep_aliases(result, found)
+
+
+def _name(func: Function) -> str:
+    return getattr(func, "__name__", repr(func))
+
+
+def _check_not_recorded(read: Read) -> None:
+    node = read.value.grad_fn
+    if (
+        read.source.requires_grad
+        and node is not None
+        and not isinstance(node, torch.autograd.function.BackwardCFunction)
+    ):
+        read.group.visit, read.group.stale = None, True
+        raise RuntimeError(
+            "a leaf Variable that requires grad is being used in an in-place operation."
+        )
+
+
+def _keep_aliases(result: Any, reads: list[Read]) -> Any:
+    """What would have been the parameter itself, or a view of it, must still be."""
+    if isinstance(result, Tensor):
+        if isinstance(result, WeightView | Sharded) or result.layout != torch.strided:
+            return result
+        for read in reads:
+            if result is read.tensor or result is read.value:
+                return read.source
+        base = result._base
+        aliased = [read for read in reads if base is read.value] or [
+            read for read in reads if _torch.shares_storage(result, read.value)
+        ]
+        if aliased:
+            result.__class__ = _view_type(type(result))
+            cast(WeightView, result).read = aliased[0]
+    elif type(result) in (list, tuple):
+        return type(result)(_keep_aliases(item, reads) for item in result)
+    elif isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False  # a write to it could not reach the shards
+    return result
+
+
+def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For calls from C++, which skip `__torch_function__`. Autograd has recorded them already."""
+    if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+        return Sharded(args[0].store)
+    leaves, structure = _torch.tree_flatten((args, kwargs))
+    if (
+        (func._schema.is_mutable
+        and isinstance(args[0], Sharded))
+        or isinstance(kwargs.get("out"), Sharded)
+    ):
+        raise ShardingError(
+            f"{func} was called from C++ to write a sharded tensor. Call it from Python."
+        )
+    with torch.no_grad():
+        leaves = [
+            Read(leaf).value.clone() if isinstance(leaf, Sharded) else leaf for leaf in leaves
+        ]
+    args, kwargs = _torch.tree_unflatten(leaves, structure)
+    return func(*args, **kwargs)
+
+
+Sharded.gather_route = call_gathered
+Sharded.below_autograd = _below_autograd

@@ -1,0 +1,92 @@
+"""Sharded tensors that are made whole together, and the gathered copy while there is one."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from shardtrain.comm.world import Pending
+from shardtrain.plan.layout import Flat
+from shardtrain.tensor.bucket import Bucket, kind_of
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Slot
+
+if TYPE_CHECKING:
+    from shardtrain.tensor.visit import Visit
+
+
+class Group:
+    def __init__(self, name: str, tensors: Sequence[Sharded], *, lone: bool = False) -> None:
+        """A unit's parameters, or else one `lone` tensor that is read outside of its unit."""
+        self.name = name
+        self.lone = lone
+        self.tensors: list[Sharded] = []
+        self.buckets: list[tuple[Bucket, range]] = []
+        kinds: dict[Hashable, list[Sharded]] = {}
+        for tensor in tensors:
+            kinds.setdefault(kind_of(tensor), []).append(tensor)
+        for members in kinds.values():
+            members.sort(key=_start)
+            label = f"{name} (part {len(self.buckets) + 1})" if self.buckets else name
+            numbers = range(len(self.tensors), len(self.tensors) + len(members))
+            self.buckets.append((Bucket(members, label, lone=lone), numbers))
+            self.tensors += members
+        if not lone:
+            for number, tensor in enumerate(self.tensors):
+                tensor.store.slot = Slot(self, number)
+        self.can_round = any(bucket.gather_dtype for bucket, _ in self.buckets)
+        self._gathers: list[Pending[list[Tensor]]] | None = None
+        self._slices: list[Tensor] | None = None
+        self.rounded = False  # whether the copy is in the buckets' gather dtypes
+        self.stale = False  # whether a shard was written since
+        self.visit: Visit | None = None
+
+        # Kept by the schedule.
+        self.depth = 0  # forwards under way
+        self.pins = 0  # `gathered` contexts
+        self.wants_rounded = False
+        self.keep_for_backward = False
+        self.outer: Group | None = None
+        self.before: Group | None = None
+        self.after: Group | None = None
+
+        # Kept by the backward pass.
+        self.serial = -1
+        self.incoming: dict[int, Tensor] = {}  # this rank's gradients, not yet reduced
+        self.deferred: set[Bucket] = set()
+
+    def fetch(self, rounded: bool) -> None:
+        """Start gathering, unless a good copy is here or on its way."""
+        rounded = rounded and self.can_round
+        if self._gathers is None or self.stale or (self.rounded and not rounded):
+            self.release()
+            self.rounded, self.stale = rounded, False
+            self._gathers = [bucket.gather(rounded) for bucket, _ in self.buckets]
+
+    def slices(self, rounded: bool) -> list[Tensor]:
+        """The gathered values, which are exact unless `rounded` allows otherwise."""
+        if self._slices is None or self.stale or (self.rounded and not rounded):
+            self.fetch(rounded)
+            assert self._gathers is not None
+            self._slices = [tensor for gather in self._gathers for tensor in gather.wait()]
+        return self._slices
+
+    def holds(self, slices: list[Tensor]) -> bool:
+        return self._slices is slices and not self.stale
+
+    def release(self) -> None:
+        gathers, self._gathers, self._slices, self.visit = self._gathers, None, None, None
+        for gather in gathers or ():
+            if not self.tensors[0].store.world.failed:
+                gather.wait()
+
+    def replaced(self, number: int) -> None:
+        """That tensor has a new store."""
+        self.tensors[number].store.slot = Slot(self, number)
+        self.stale = True
+        next(bucket for bucket, numbers in self.buckets if number in numbers).unpack()
+
+
+def _start(tensor: Sharded) -> int:
+    placement = tensor.store.layout.placement
+    return placement.start if isinstance(placement, Flat) else 0

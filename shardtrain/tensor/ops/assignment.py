@@ -1,0 +1,94 @@
+"""`.grad`, and assignment to `.data` and `.grad`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.tensor.ops.names import functions, getters, setters
+from shardtrain.tensor.reading import whole_value
+from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store, local_part
+
+
+@register(*getters("grad _grad"))
+def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    tensor: Sharded = args[0]
+    if tensor.is_parameter or tensor.sharded_grad is not None:
+        return tensor.sharded_grad
+    # As under DDP, only parameters' gradients are averaged.
+    with _torch.without_subclass_handlers():
+        return tensor.grad
+
+
+@register(*setters("grad _grad"), Tensor.grad.__delete__)  # type: ignore[union-attr]
+def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
+    tensor, gradient = (*args, None)[:2]
+    if not isinstance(tensor, Sharded):
+        tensor.grad = whole_value(gradient).clone()
+        return
+    if gradient is not None:
+        if gradient.dtype != tensor.dtype:
+            raise RuntimeError(
+                f"Cannot assign a gradient of {gradient.dtype} to {tensor.store.name}, which is {tensor.dtype}."
+            )
+        store = _in_layout(gradient, tensor.store)
+        gradient = gradient if getattr(gradient, "store", None) is store else Sharded(store)
+    tensor.sharded_grad = gradient
+    if not tensor.is_parameter:
+        with _torch.without_subclass_handlers():
+            tensor.grad = None
+
+
+@register(*setters("data"))
+def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
+    """As in torch, aliases taken earlier keep the old values, so swapping weights in and out works."""
+    tensor, value = args
+    if not isinstance(tensor, Sharded):
+        tensor.data = whole_value(value).clone()
+        return
+    old, new = tensor.store, _in_layout(value, tensor.store)
+    if new is old:
+        return
+    if new.slot is not None:  # one store cannot lie in two units' buffers
+        new = new.like(new.local.clone())
+    new.name, new.plan, new.on_read = old.name, old.plan, old.on_read
+    if (new.local.dtype, new.local.device) != (old.local.dtype, old.local.device):
+        with _torch.without_subclass_handlers():
+            tensor.data = Sharded(new)
+    tensor.store, slot, old.slot = new, old.slot, None
+    if slot is not None:
+        if slot.group.tensors[slot.number] is tensor:
+            slot.group.replaced(slot.number)
+        else:  # only an alias of the parameter was assigned to
+            old.slot = slot
+
+
+def _in_layout(value: Tensor, like: Store) -> Store:
+    if value.shape != like.layout.shape:
+        raise ShardingError(
+            f"Cannot assign a tensor of shape {list(value.shape)} to {like.name}, of shape"
+            f" {list(like.layout.shape)}. Resize parameters before the Trainer starts."
+        )
+    if isinstance(value, Sharded):
+        if value.store.matches(like):
+            return value.store
+        value = whole_value(value)
+    return like.like(local_part(value, like.layout, like.world))
+
+
+@register(
+    *functions(
+        """resize_ resize_as_ set_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_
+        share_memory_"""
+    )
+)
+def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if not isinstance(args[0], Sharded):
+        return NotImplemented
+    raise ShardingError(
+        f"{func.__name__} would change the shape or memory of {args[0].store.name}, which is"
+        " sharded. Use the form that is not in place, or call it before the Trainer starts."
+    )

@@ -1,0 +1,82 @@
+"""Autograd's own entry points, when they are given sharded tensors."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
+
+from shardtrain import _torch
+from shardtrain.tensor.ops.properties import stand_in
+from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.visit import stand_for
+
+Hook = Callable[[Any], Any]
+
+
+def _edge(tensor: Any) -> Any:
+    """Edges keep the call from coming back here, and handlers stay on for the backward itself."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    if not tensor.requires_grad:
+        raise RuntimeError(f"Cannot differentiate by {tensor.store.name}: it does not require grad")
+    with torch.enable_grad():
+        node: Any = stand_for(stand_in(tensor), tensor).grad_fn
+    return GradientEdge(node.next_functions[0][0], 0)
+
+
+@register(torch.autograd.grad)
+def _grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    outputs, inputs = args
+    if not any(isinstance(tensor, Sharded) for tensor in inputs):
+        return NotImplemented
+    gradients = func(
+        outputs, [_edge(tensor) for tensor in inputs], **{**kwargs, "materialize_grads": False}
+    )
+    if not kwargs.get("materialize_grads"):
+        return gradients
+    return tuple(
+        torch.zeros_like(stand_in(tensor), requires_grad=kwargs["create_graph"])
+        if gradient is None
+        else gradient
+        for tensor, gradient in zip(inputs, gradients, strict=True)
+    )
+
+
+@register(torch.autograd.backward, Tensor.backward)
+def _backward(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    inputs = kwargs.get("inputs")
+    inputs = [inputs] if isinstance(inputs, Tensor) else inputs or ()
+    if not any(isinstance(tensor, Sharded) for tensor in inputs):
+        return NotImplemented
+    return func(*args, **{**kwargs, "inputs": [_edge(tensor) for tensor in inputs]})
+
+
+def unless_none(hook: Hook) -> Hook:
+    """A unit's backward reaches all of its parameters, but hooks hear only of real gradients."""
+    return lambda gradient: None if gradient is None else hook(gradient)
+
+
+@register(Tensor.register_hook)
+def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    tensor, hook = args
+    tensor.has_hooks = True
+    with _torch.without_subclass_handlers():
+        return func(tensor, unless_none(hook))
+
+
+@register(Tensor.register_post_accumulate_grad_hook)
+def _register_hook_after_reduce(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    tensor, hook = args
+    if not tensor.is_parameter:
+        with _torch.without_subclass_handlers():
+            return func(tensor, hook)
+    if tensor.hooks_after_reduce is None:
+        tensor.hooks_after_reduce = OrderedDict()
+    handle = RemovableHandle(tensor.hooks_after_reduce)
+    tensor.hooks_after_reduce[handle.id] = hook
+    return handle

@@ -1,0 +1,100 @@
+"""Aliases, copies and casts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtrain.tensor.ops import properties
+from shardtrain.tensor.ops.names import functions, getters
+from shardtrain.tensor.ops.shardwise import register_shardwise
+from shardtrain.tensor.reading import is_inside_unit
+from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store
+
+
+@register(*getters("data"), *functions("detach"))
+def _alias(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
+    return Sharded((args[0] if args else kwargs["input"]).store)
+
+
+@register(*functions("detach_"))
+def _stop_training(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return args[0].requires_grad_(False)
+
+
+register_shardwise(functions("clone"), local_function=lambda input, **kwargs: input.clone())
+
+
+def _register_cast(func: Function) -> None:
+    def probe(tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Torch knows best what these arguments mean: try them on an empty tensor."""
+        kwargs.pop("memory_format", None)  # shards are always contiguous
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        others = {key: properties.stand_in(value) for key, value in kwargs.items()}
+        return empty, func(empty, *map(properties.stand_in, args), **others)
+
+    def early_return(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, Sharded):
+            return None
+        before, after = probe(tensor, *args, **kwargs)
+        if isinstance(after, str):  # `type()` without arguments
+            return after
+        return tensor if after is before else None
+
+    def cast(local: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        wanted = probe(local, *args, **kwargs)[1]
+        return local.to(wanted.device, wanted.dtype, copy=True)
+
+    @register(func)
+    def route(func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Another tensor among the arguments only names a dtype and a device."""
+        other = next(
+            (value for value in (*args[1:], *kwargs.values()) if isinstance(value, Tensor)), None
+        )
+        if other is None or not isinstance(args[0], Sharded):
+            return NotImplemented
+        return args[0].to(other.device, other.dtype, copy=kwargs.get("copy", False))
+
+    register_shardwise(
+        [func],
+        check=lambda tensor, *args, **kwargs: (
+            not any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        ),
+        early_return=early_return,
+        local_function=cast,
+    )
+
+
+for _name in ["to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool", "contiguous"]:
+    _register_cast(getattr(Tensor, _name))
+
+
+@register(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like)
+def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Sharded, as optimizer state should be, except for use beside gathered values."""
+    if not args or not isinstance(args[0], Sharded) or is_inside_unit(args[0].store):
+        return NotImplemented
+    options = {
+        key: value for key, value in kwargs.items() if key not in ("memory_format", "requires_grad")
+    }
+    result = Sharded(args[0].store.like(func(args[0].store.local, *args[1:], **options)))
+    return result.requires_grad_(kwargs.get("requires_grad", False))
+
+
+@register(Tensor.__deepcopy__)
+def _deepcopy(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
+    original: Sharded = args[0]
+    copy = Sharded(copy_of(original.store)).requires_grad_(original.requires_grad)
+    copy._is_param = original.is_parameter
+    return copy
+
+
+def copy_of(store: Store) -> Store:
+    """The same values and the same way of computing, in memory of its own."""
+    copy = Store(
+        store.local.clone(), store.layout, store.world, f"a copy of {store.name}", store.plan
+    )
+    copy.on_read = store.on_read
+    return copy

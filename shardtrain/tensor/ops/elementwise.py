@@ -1,0 +1,81 @@
+"""Arithmetic, comparisons and fills in which each element depends on its own place alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.tensor.ops.names import functions
+from shardtrain.tensor.ops.shardwise import finish_write, localize, register_shardwise, shared_store
+from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.sharded import Sharded
+
+_NAMES = """
+    add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow
+    addcmul addcdiv lerp neg negative abs absolute sign sgn reciprocal sqrt rsqrt square exp expm1
+    log log1p log2 log10 sin cos tanh sigmoid relu erf erfinv floor ceil round trunc frac
+    clamp clip clamp_min clamp_max maximum minimum nan_to_num masked_fill
+    eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not
+"""
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
+_WRITES_ONLY = "zero copy fill"
+
+
+def _spelled(names: str, pattern: str) -> str:
+    return " ".join(pattern.format(name) for name in names.split()) + " "
+
+
+register_shardwise(
+    functions(
+        _NAMES
+        + _spelled(_OPERATORS, "__{}__")
+        + _spelled(_OPERATORS, "__r{}__")
+        + "__neg__ __abs__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"
+    )
+)
+register_shardwise([torch.where], check=lambda *args, **kwargs: len(args) + len(kwargs) == 3)
+register_shardwise(
+    functions(_spelled(_NAMES + _WRITES_ONLY, "{}_") + _spelled(_OPERATORS, "__i{}__")), writes=True
+)
+
+
+def _foreach(pattern: str) -> list[Function]:
+    found = map(_torch.foreach_function, _spelled(_NAMES + _WRITES_ONLY, pattern).split())
+    return [func for func in found if func is not None]
+
+
+@register(*_foreach("{}"), *_foreach("{}_"))
+def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """One kernel for the whole list, as clipping and weight averaging ask for."""
+    if not args or any(isinstance(value, Tensor | list | tuple) for value in kwargs.values()):
+        return NotImplemented
+    writes, listed = func.__name__.endswith("_"), [isinstance(arg, list | tuple) for arg in args]
+    lengths = {len(arg) for arg, is_list in zip(args, listed, strict=True) if is_list}
+    single = [arg for arg, is_list in zip(args, listed, strict=True) if not is_list]
+    if len(lengths) != 1 or any(
+        isinstance(arg, Sharded) or getattr(arg, "ndim", 0) for arg in single
+    ):
+        return NotImplemented
+    rows = [
+        [arg[row] if is_list else arg for arg, is_list in zip(args, listed, strict=True)]
+        for row in range(lengths.pop())
+    ]
+    stores = [store for row in rows if (store := shared_store(row, writes)) is not None]
+    if len(stores) < len(rows):
+        return NotImplemented
+    columns = zip(*map(localize, rows, stores), strict=True)
+    results = func(
+        *(
+            list(column) if is_list else column[0]
+            for column, is_list in zip(columns, listed, strict=True)
+        ),
+        **kwargs,
+    )
+    if not writes:
+        return tuple(
+            Sharded(store.like(local)) for store, local in zip(stores, results, strict=True)
+        )
+    for row in rows:
+        finish_write(row)
+    return args[0]

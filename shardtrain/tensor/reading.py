@@ -1,0 +1,126 @@
+"""One read of a sharded tensor's whole value, and the way back for a write to that value."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.tensor.group import Group
+from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.slices import join_slices
+from shardtrain.tensor.store import Store
+from shardtrain.tensor.visit import stand_for, visit_of
+
+
+def is_inside_unit(store: Store) -> bool:
+    return store.slot is not None and store.world.attached(Schedule).is_inside(store.slot.group)
+
+
+def is_rounded(store: Store) -> bool:
+    """Whether its unit's copy of it is fit only for functions that autocast rounds for."""
+    assert store.slot is not None
+    group = store.slot.group
+    rounded = group.rounded if group.depth or group.pins else group.wants_rounded
+    return (
+        rounded
+        and group.can_round
+        and store.plan is not None
+        and store.plan.gather_dtype is not None
+    )
+
+
+class Read:
+    """`tensor` is for computing with. It is `value`, the gathered memory, or a view of it."""
+
+    __slots__ = (
+        "group",
+        "joined",
+        "number",
+        "rounded",
+        "slices",
+        "source",
+        "store",
+        "store_version",
+        "tensor",
+        "value",
+        "version",
+    )
+
+    def __init__(self, source: Sharded, *, may_round: bool = False, sliced: bool = False) -> None:
+        """With `sliced`, only this tensor rank's slice is read."""
+        store = source.store
+        self.source, self.store, self.store_version = source, store, store.version
+        if is_inside_unit(store) and (may_round or not is_rounded(store)):
+            assert store.slot is not None
+            group, number = store.slot
+            if _torch.in_backward():
+                store.world.attached(Schedule).enter_backward(group)
+            self.rounded = group.wants_rounded and not group.pins
+        else:
+            group, number, self.rounded = Group(store.name, [source], lone=True), 0, False
+        self.group, self.number, self.slices = group, number, group.slices(self.rounded)
+
+        recording = torch.is_grad_enabled()
+        if recording and source.lost_history:
+            raise ShardingError(
+                f"{store.name} was written in place from a tensor that requires a gradient, which"
+                " cannot flow through shards. Write it under torch.no_grad(), or compute out of place."
+            )
+        with _torch.without_subclass_handlers():
+            recording = recording and source.requires_grad
+        value = None
+        if recording and source.is_parameter and source is group.tensors[number]:
+            value = self._recorded()
+        self.value = self.slices[number].detach() if value is None else value
+        cut = store.layout.cut
+        self.joined = cut is not None and not sliced
+        if cut is not None and not sliced:
+            with torch.inference_mode(False), torch.set_grad_enabled(value is not None):
+                self.value = join_slices(self.value, store.world, cut, cut.dim, store.name)
+        if group.lone:
+            group.release()
+        self.version = self.value._version
+        self.tensor = stand_for(self.value, source) if recording and value is None else self.value
+        if store.on_read is not None:
+            self.tensor = store.on_read(self.tensor)
+
+    def _recorded(self) -> Tensor:
+        visit = visit_of(self.group, self.slices)
+        if self.number not in visit.recorded:  # unfrozen since its unit was entered
+            self.group.visit = None
+            visit = visit_of(self.group, self.slices)
+        visit.used = True
+        return visit.recorded[self.number]
+
+    def refresh(self) -> None:
+        """Bring the value up to date, for the sake of views of it that the user has kept."""
+        if self.store_version != self.store.version:
+            self.store_version = self.store.version
+            self.value.data.copy_(whole_value(Sharded(self.store)))
+        self.version = self.value._version
+
+    def write_back(self, *, random: bool) -> None:
+        store, value = self.store, self.value
+        if value.shape != store.layout.shape:
+            raise ShardingError(f"The shape of {store.name} cannot change once it is sharded.")
+        if value.requires_grad and not self.source.requires_grad:
+            self.source.lost_history = True
+        # Ranks have their own seeds, and parts of different draws are not, say, orthogonal. Inside
+        # a unit only random writes communicate, since ranks may use different weights there.
+        if random or not is_inside_unit(store):
+            data = value.data.to(store.world.device)
+            value.data.copy_(store.world.broadcast(data, "world", f"writing {store.name}").wait())
+        still_good = self.group.holds(self.slices) and not self.joined
+        store.write(value)
+        if still_good:
+            self.group.stale = False
+        self.store_version, self.version = store.version, value._version
+
+
+def whole_value(tensor: Sharded) -> Tensor:
+    """The exact whole value as a plain tensor, not to be written. Every rank must call this."""
+    with torch.no_grad():
+        return cast(Tensor, Read(tensor).value)

@@ -1,0 +1,104 @@
+"""Keeps gathered weights out of the autograd graph: it saves where to find them again."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.plan.mesh import Position
+from shardtrain.tensor.group import Group
+from shardtrain.tensor.reading import Read
+from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.sharded import Sharded
+
+_MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+
+
+def saving_by_reference(reads: Sequence[Read]) -> AbstractContextManager[Any]:
+    """The context for a function of these reads. Activations are saved as they would have been."""
+    if not torch.is_grad_enabled() or not _torch.saved_tensor_hooks_allowed():
+        return nullcontext()
+    outer = _torch.saved_tensor_hooks_in_force()
+    # Autograd keeps the hooks with the graph, so they must let go of the reads.
+    return _Hooks([read for read in reads if not read.joined], outer)
+
+
+class _Hooks(torch.autograd.graph.saved_tensors_hooks):
+    def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            with _torch.without_subclass_handlers():
+                base = tensor._base
+                for read in reads:
+                    if tensor is read.value or base is read.value:
+                        return _SavedWeight(read, tensor)
+                if outer is None:
+                    return _SavedActivation(tensor)
+            packed = outer[0](tensor)
+            return lambda: cast(Tensor, outer[1](packed))
+
+        self._reads = reads
+        super().__init__(pack, _call)
+
+    def __exit__(self, *args: object) -> None:
+        super().__exit__(*args)
+        self._reads.clear()
+
+
+def _call(saved: Callable[[], Tensor]) -> Tensor:
+    return saved()
+
+
+class _SavedActivation:
+    """Autograd stops checking for writes to saved tensors once there are hooks."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), tensor._version
+
+    def __call__(self) -> Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(self.tensor.shape)}.")
+        return self.tensor
+
+
+class _SavedWeight:
+    __slots__ = ("geometry", "group", "number", "rounded", "steps", "store")
+
+    def __init__(self, read: Read, tensor: Tensor) -> None:
+        self.group, self.number, self.rounded = read.group, read.number, read.rounded
+        self.store, self.steps = read.store, read.store.steps
+        self.geometry = (
+            None if tensor is read.value else read.store.world.each(_geometry, tensor, read.value)
+        )
+
+    def __call__(self) -> Tensor:
+        store, group, number = self.store, self.group, self.number
+        if store.steps != self.steps:
+            raise RuntimeError(f"{_MODIFIED}: an optimizer changed {store.name} after its forward.")
+        # As in torch, a view keeps the old values after `p.data = new`, and p itself does not.
+        if self.geometry is not None and group.tensors[number].store is not store:
+            group, number = Group(store.name, [Sharded(store)], lone=True), 0
+        if group.lone or not _torch.in_backward():
+            value = group.slices(self.rounded)[number]
+            group.release()
+        else:
+            store.world.attached(Schedule).enter_backward(group)
+            value = group.slices(self.rounded)[number]
+        if self.geometry is None:
+            return value.detach()
+        return cast(Tensor, store.world.each(_view, value, self.geometry))
+
+
+def _geometry(at: Position, view: Tensor, value: Tensor) -> tuple[Any, ...]:
+    return view.shape, view.stride(), view.storage_offset() - value.storage_offset()
+
+
+def _view(at: Position, value: Tensor, geometry: tuple[Any, ...]) -> Tensor:
+    shape, stride, offset = geometry
+    return value.as_strided(shape, stride, value.storage_offset() + offset)

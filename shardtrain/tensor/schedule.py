@@ -1,0 +1,182 @@
+"""Decides which groups are whole at each moment: those in use, and the next one.
+
+Every decision follows from events that the ranks have agreed on, so all ranks decide alike.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from weakref import WeakValueDictionary
+
+import torch
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.tensor.group import Group
+from shardtrain.tensor.reduction import Reduction
+
+
+class Schedule:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.groups: WeakValueDictionary[int, Group] = WeakValueDictionary()
+        self.reduction = Reduction(world, self.groups)
+        self.running: list[Group] = []  # forwards under way, the outermost first
+        self._suspended = False
+        self._serials = count()
+        self._held: list[Group] = []
+        self._kept: set[Group] = set()  # until their backward
+        self._last: Group | None = None
+        self._backward_open = False
+        self._entered: set[Group] = set()  # in this backward
+
+    def add(self, group: Group) -> None:
+        group.serial = next(self._serials)
+        self.groups[group.serial] = group
+
+    def is_inside(self, group: Group) -> bool:
+        """Whether reads of its parameters see the gathered copy.
+
+        In backward they all do, since activation checkpointing may rerun any part of a forward.
+        """
+        return not self._suspended and bool(group.depth or group.pins or _torch.in_backward())
+
+    def enter(self, group: Group) -> None:
+        if _torch.in_backward():
+            self.enter_backward(group)
+        elif not group.depth and not group.pins and (group.tensors or not self._any_pinned()):
+            self._enter_forward(group)
+        group.depth += 1
+        self.running.append(group)
+
+    def _any_pinned(self) -> bool:
+        return any(group.pins for group in self._held)
+
+    def _enter_forward(self, group: Group) -> None:
+        if not self.running:
+            self.reset()
+        rounded = torch.is_autocast_enabled(self.world.device.type)
+        if group is not self._last or group not in self._held:
+            self.world.agree(f"entering {group.name}")
+        if group is not self._last:
+            if self._last is not None:
+                self._last.after = group
+            group.before, self._last = self._last, group
+        group.outer, group.wants_rounded = (self.running or [None])[-1], rounded
+        if group.keep_for_backward and torch.is_grad_enabled():
+            self._kept.add(group)
+        self._hold([*self.running, group, group.after])
+
+    def leave(self, *, backward_follows: bool = False) -> None:
+        """The copy stays until something else needs the room: the same unit may be next."""
+        group = self.running.pop()
+        group.depth -= 1
+        if self.running or _torch.in_backward():
+            return
+        if self._last is not None:
+            self._last.after = None
+        if not backward_follows:
+            self._kept.clear()
+        self._hold([group, self._last] if backward_follows else [], fetch=False)
+
+    def enter_backward(self, group: Group) -> None:
+        self.open_backward()
+        if group.pins or (group in self._entered and group in self._held):
+            return
+        chain = list(_outermost_first(group))
+        for depth, member in enumerate(chain, 1):
+            # One at a time, as ranks need not all use an outer unit's weights before an inner one's.
+            if member is group or member not in self._entered:
+                self.world.agree(f"entering the backward of {member.name}")
+                self._entered.add(member)
+                self._kept.discard(member)
+                self._hold([*self.running, *chain[:depth], member.before])
+
+    def leave_backward(self, group: Group) -> None:
+        """All gradients of one forward of this group have arrived."""
+        if not group.lone:
+            if group not in self._entered:
+                self.enter_backward(group)  # this rank needed no weight, but others may have
+            self._entered.discard(group)
+            if not group.depth and not group.pins and group in self._held:
+                self._held.remove(group)
+                group.release()
+        self.open_backward()
+        self.reduction.start(group)
+
+    def open_backward(self) -> None:
+        # A backward inside this one, as reentrant checkpointing makes, ends with it.
+        if not self._backward_open:
+            self._backward_open = True
+            self._drop_visits()
+            _torch.after_backward(self._close_backward)
+
+    def _close_backward(self) -> None:
+        self._backward_open = False
+        self._entered.clear()
+        self.release_idle()
+        self._drop_visits()
+        with self.suspending(True):
+            self.reduction.finish()
+
+    @contextmanager
+    def suspending(self, on: bool) -> Iterator[None]:
+        """While on, no read counts as inside its unit."""
+        before, self._suspended = self._suspended, on
+        try:
+            yield
+        finally:
+            self._suspended = before
+
+    def _drop_visits(self) -> None:
+        for group in self._held:
+            group.visit = None
+
+    def release_idle(self) -> None:
+        self._kept.clear()
+        self._last = None
+        self._hold([*self.running], fetch=False)
+
+    def reset(self) -> None:
+        """Start afresh, also after a backward that raised."""
+        if self._backward_open:
+            self._backward_open = False
+            self._entered.clear()
+            self.reduction.abandon()
+        self.release_idle()
+
+    def pin(self, group: Group) -> None:
+        if not group.pins:
+            group.fetch(rounded=False)
+        group.pins += 1
+        if group not in self._held:
+            self._held.append(group)
+
+    def unpin(self, group: Group) -> None:
+        group.pins -= 1
+        if not group.pins and not group.depth:
+            self._held.remove(group)
+            group.release()
+
+    def _hold(self, wanted: list[Group | None], *, fetch: bool = True) -> None:
+        held = []
+        for group in self._held:
+            if group in wanted or group.pins or group in self._kept:
+                held.append(group)
+            else:
+                group.release()
+        self._held = held
+        for next_group in wanted if fetch else ():
+            if next_group is not None and not next_group.pins:
+                if next_group not in held:
+                    held.append(next_group)
+                next_group.fetch(next_group.wants_rounded)
+
+
+def _outermost_first(group: Group) -> Iterator[Group]:
+    chain: list[Group] = []
+    member: Group | None = group
+    while member is not None and member not in chain:
+        chain.append(member)
+        member = member.outer
+    return reversed(chain)

@@ -1,0 +1,140 @@
+"""The ShardedTensor subclass that parameters, gradients and optimizer state are."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.tensor import registry
+from shardtrain.tensor.spec import LayoutSpec
+from shardtrain.tensor.store import Store, region_of
+
+
+class Sharded(_torch.ShardedTensor):
+    """Has the whole tensor's shape and this rank's elements. It is always a leaf to autograd."""
+
+    # The gather route and the gradient's way back are built on this class, and fill these in.
+    gather_route: ClassVar[registry.Route]
+    below_autograd: ClassVar[registry.Route]
+    on_becoming_parameter: ClassVar[Callable[["Sharded"], None]]
+
+    store: Store
+    sharded_grad: "Sharded | None" = None
+    is_parameter = False
+    has_hooks = False
+    hooks_after_reduce: "OrderedDict[int, Callable[[Tensor], Any]] | None" = None
+    lost_history = False  # it was written from a tensor that autograd follows
+
+    def __new__(cls, store: Store) -> "Sharded":
+        local = store.local
+        self = _torch.make_wrapper(cls, store.layout.shape, dtype=local.dtype, device=local.device)
+        self.store = store
+        return cast(Sharded, self)
+
+    def __init__(self, store: Store) -> None:
+        pass
+
+    def __del__(self) -> None:
+        pass
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (handler := registry.users_handler(func)) is not None:
+            leaves, _ = _torch.tree_flatten((args, kwargs))
+            group = next(leaf for leaf in leaves if isinstance(leaf, Sharded))._process_group
+            result = registry.call_users(handler, types, args, kwargs, group)
+            if result is not NotImplemented:
+                return result
+        if (handler := registry.ours.get(func)) is not None:
+            result = handler(types, args, kwargs, None)
+            if result is not NotImplemented:
+                return result
+        return cls.gather_route(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.below_autograd(func, args, kwargs or {})
+
+    @property
+    def _is_param(self) -> bool:
+        """What `isinstance(self, nn.Parameter)` reads, and `nn.Parameter(self)` sets."""
+        return self.is_parameter
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        if value and not self.is_parameter:
+            Sharded.on_becoming_parameter(self)
+        self.is_parameter = value
+
+    def sharding_spec(self) -> LayoutSpec:
+        return LayoutSpec(self.store.layout, self.store.world, self.device)
+
+    def metadata(self) -> _torch.ShardedTensorMetadata:
+        """Built when asked for, since it grows with the number of ranks."""
+        properties = _torch.TensorProperties(dtype=self.dtype, requires_grad=self.requires_grad)
+        return self.sharding_spec().build_metadata(self.shape, properties)
+
+    def local_shards(self) -> list[_torch.Shard]:
+        """Views of the elements held here: none, one or several boxes."""
+        store, spec = self.store, self.sharding_spec()
+        held = dict(zip(store.world.positions, store.world.split(store.local), strict=True))
+        with _torch.without_modes():
+            return [
+                _torch.Shard(region_of(held[at], region), spec.describe(region.box, at))
+                for at in (held if len(held) == 1 else spec.holders())
+                for region in store.layout.regions(at)
+            ]
+
+    _sharding_spec = property(sharding_spec)  # type: ignore[assignment]
+    _metadata = property(metadata)  # type: ignore[assignment]
+    _local_shards = property(local_shards)  # type: ignore[assignment]
+    _process_group = property(lambda self: self.store.world.process_group)
+    _init_rrefs = False
+
+    # The base class has its own versions of these, which would go around the registry.
+    to = Tensor.to  # type: ignore[assignment]
+    cpu = Tensor.cpu  # type: ignore[assignment]
+    cuda = Tensor.cuda  # type: ignore[assignment]
+    is_pinned = Tensor.is_pinned  # type: ignore[assignment]
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """`Tensor.gather(dim, index)`, or else `ShardedTensor.gather(dst, out)`."""
+        index = args[1] if len(args) > 1 else kwargs.get("index")
+        if isinstance(index, Tensor) and not index.is_floating_point():
+            return torch.gather(self, *args, **kwargs)
+        whole, out = self.detach()[...], index if index is not None else kwargs.get("out")
+        if out is not None:
+            out.copy_(whole)
+        return None
+
+    def reshard(self, resharding_spec: Any) -> NoReturn:
+        raise ShardingError(f"{self.store.name} is placed by the sharding config. Change it there.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        held = [
+            f"{shard.metadata.shard_sizes} at {shard.metadata.shard_offsets}"
+            for shard in self.local_shards()
+        ]
+        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, held here: {', '.join(held) or 'nothing'})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __copy__(self) -> "Sharded":
+        return Sharded(self.store)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ShardingError(
+            f"Cannot pickle {self.store.name}: this rank holds only a part of it. Use"
+            " trainer.save_checkpoint, or call shardtrain.full_state_dict(module) on every rank"
+            " and save that."
+        )
+
+
+_torch.allow_foreach(Sharded)

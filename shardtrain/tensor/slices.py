@@ -1,0 +1,106 @@
+"""Collectives along the tensor axis. Each is the gradient of its twin, to any order."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain.comm.world import World
+from shardtrain.plan.layout import TensorCut
+from shardtrain.plan.mesh import Position
+
+
+def join_slices(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
+    """The whole tensor, from each tensor rank's slice along `dim`."""
+    return cast(Tensor, _Join.apply(tensor, world, cut, dim, name))
+
+
+def take_slice(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
+    """This tensor rank's slice of a tensor that its peers have too."""
+    return cast(Tensor, _Take.apply(tensor, world, cut, dim, name))
+
+
+def sum_parts(tensor: Tensor, world: World, name: str) -> Tensor:
+    """The sum of the tensor ranks' partial results."""
+    return cast(Tensor, _Sum.apply(tensor, world, name))
+
+
+def share(tensor: Tensor, world: World, name: str) -> Tensor:
+    """A tensor that each peer uses for its own part of the work, so its gradient is their sum."""
+    return cast(Tensor, _Share.apply(tensor, world, name)) if tensor.requires_grad else tensor
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
+    ) -> Tensor:
+        ctx.how = world, cut, dim, name
+        lengths = [cut.length(rank) for rank in range(len(cut.spans))]
+
+        def sizes(at: Position, own: Tensor) -> list[int] | None:
+            per_index = own.numel() // lengths[at.tensor]
+            return [per_index * length for length in lengths] if len(set(lengths)) > 1 else None
+
+        def arrange(at: Position, own: Tensor, joined: Tensor) -> Tensor:
+            shape, read = list(own.shape), 0
+            shape[dim] = sum(lengths)
+            whole = own.new_empty(shape)
+            for length, spans in zip(lengths, cut.spans, strict=True):
+                shape[dim], numel = length, own.numel() // lengths[at.tensor] * length
+                parts = (
+                    joined[read : read + numel].view(shape).split([size for _, size in spans], dim)
+                )
+                for (start, size), part in zip(spans, parts, strict=True):
+                    whole.narrow(dim, start, size).copy_(part)
+                read += numel
+            return whole
+
+        flat = world.each(lambda at, own: own.contiguous().view(-1), tensor)
+        doing = f"joining the slices of {name}"
+        joined = world.all_gather(flat, "tensor", doing, world.each(sizes, tensor)).wait()
+        return cast(Tensor, world.each(arrange, tensor, joined))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return take_slice(gradient, *ctx.how), None, None, None, None
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
+    ) -> Tensor:
+        ctx.how = world, cut, dim, name
+
+        def take(at: Position, whole: Tensor) -> Tensor:
+            return torch.cat([whole.narrow(dim, *span) for span in cut.spans[at.tensor]], dim)
+
+        return cast(Tensor, world.each(take, tensor))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return join_slices(gradient, *ctx.how), None, None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World, name: str) -> Tensor:
+        ctx.how = world, name
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        return world.all_reduce(total, "tensor", f"summing {name}").wait()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return share(gradient, *ctx.how), None, None
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World, name: str) -> Tensor:
+        ctx.how = world, f"the gradient of {name}"
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return sum_parts(gradient, *ctx.how), None, None

@@ -1,0 +1,49 @@
+"""A layout as torch's ShardedTensor describes one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Box, Layout, Replicated
+from shardtrain.plan.mesh import Position
+
+
+@dataclass(frozen=True)
+class LayoutSpec(_torch.ShardingSpec):
+    layout: Layout
+    world: World
+    device: torch.device
+
+    def holders(self) -> Iterator[Position]:
+        """Ranks that hold one copy of the tensor between them, this rank among them."""
+        home, mesh = self.world.positions[0], self.world.mesh
+        replicated = isinstance(self.layout.placement, Replicated)
+        for shard in [home.shard] if replicated else range(mesh.shard):
+            for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
+                yield Position(home.replicate, shard, tensor)
+
+    def describe(self, box: Box, at: Position) -> _torch.ShardMetadata:
+        # Which card another rank uses is not known here.
+        device = self.device if at in self.world.positions else self.device.type
+        placement = f"rank:{self.world.mesh.rank(at)}/{device}"
+        return _torch.ShardMetadata(list(box.offsets), list(box.sizes), placement)
+
+    def build_metadata(
+        self, tensor_sizes: torch.Size, tensor_properties: _torch.TensorProperties
+    ) -> _torch.ShardedTensorMetadata:
+        shards = [
+            self.describe(region.box, at)
+            for at in self.holders()
+            for region in self.layout.regions(at)
+        ]
+        return _torch.ShardedTensorMetadata(shards, tensor_sizes, tensor_properties)
+
+    def shard(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError(
+            "To give a tensor the layout of p, use torch.empty_like(p).copy_(tensor)."
+        )

@@ -1,0 +1,102 @@
+"""Trains one LightningModule twice, sharded and under DDP, and compares the outcome."""
+
+from contextlib import contextmanager
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+from shardtrain import ShardedStrategy, full_state_dict
+from shardtrain.plan.config import load_config
+
+
+class Task(pl.LightningModule):
+    """Trains `net` on `loss(net, batch)` with SGD, which hides no wrong factor as Adam would."""
+
+    def __init__(self, net, loss, optimizer=None):
+        super().__init__()
+        self.net = net
+        self.loss = loss
+        self.make_optimizer = optimizer or sgd
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(self.net, batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+def batches(make_batch, count=3, data_rank=None):
+    """Different on each data rank, and the same whenever asked for again."""
+    rank = dist.get_rank() if data_rank is None else data_rank
+    with torch.random.fork_rng():
+        torch.default_generator.manual_seed(100 + rank)
+        return DataLoader([make_batch() for _ in range(count)], batch_size=None)
+
+
+def quiet_trainer(strategy, **arguments):
+    if strategy is None or isinstance(strategy, dict):
+        strategy = ShardedStrategy(strategy)
+    defaults = {
+        "accelerator": "cpu",
+        "devices": dist.get_world_size(),
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+        "num_sanity_val_steps": 0,
+    }
+    return pl.Trainer(strategy=strategy, **{**defaults, **arguments})
+
+
+def train(make_module, make_batch, strategy, *, steps=3, tensor=1, **arguments):
+    """Ranks build their modules from different seeds. Tensor peers get the same batches."""
+    data_rank = dist.get_rank() // tensor
+    torch.manual_seed(dist.get_rank())
+    module = make_module()
+    torch.manual_seed(1000 + data_rank)
+    quiet_trainer(strategy, **arguments).fit(module, batches(make_batch, steps, data_rank))
+    return module
+
+
+def ddp_state(make_module, make_batch, **arguments):
+    """Rank 0's weights and buffers. Repeating each batch on tensor peers leaves the average alone."""
+    module = train(make_module, make_batch, DDPStrategy(find_unused_parameters=True), **arguments)
+    state = [module.state_dict()]
+    dist.broadcast_object_list(state)
+    return state[0]
+
+
+def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **arguments):
+    """Returns the last sharded module."""
+    shardings = shardings or [None]
+    tensor = load_config(shardings[0]).resolve_mesh(dist.get_world_size()).tensor
+    expected = ddp_state(make_module, make_batch, tensor=tensor, **arguments)
+    torch.manual_seed(0)
+    initial = make_module().state_dict()
+    moved = max(
+        (initial[name].double() - value.double()).abs().max() for name, value in expected.items()
+    )
+    assert moved > 20 * atol, "the weights hardly moved, so the comparison shows nothing"
+    for sharding in shardings:
+        module = train(make_module, make_batch, sharding, tensor=tensor, **arguments)
+        with noting(f"with sharding {sharding}"):
+            torch.testing.assert_close(full_state_dict(module), expected, rtol=0, atol=atol)
+    return module
+
+
+@contextmanager
+def noting(note):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
