@@ -1,14 +1,19 @@
 """The ranks that Lightning started from this process end with it, and it with them."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 
+from shardtrain.errors import OutOfStepError
+
 _SECONDS_TO_EXIT = 60
+_SECONDS_TO_REPORT = 3
 _ending = threading.Event()
 
 
@@ -24,9 +29,13 @@ def wait_for_children(trainer: Trainer) -> None:
         child.wait(_SECONDS_TO_EXIT)
 
 
-def kill_children(trainer: Trainer) -> None:
+def kill_children(trainer: Trainer, error: BaseException) -> None:
     _ending.set()
+    # When the cause lies on another rank, that rank is about to print its traceback.
+    deadline = time.monotonic() + _SECONDS_TO_REPORT * isinstance(error, OutOfStepError)
     for child in _children(trainer):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(max(deadline - time.monotonic(), 0))
         child.kill()
 
 

@@ -45,13 +45,12 @@ def build_datamodule(cfg: DictConfig) -> LightningDataModule | None:
     _import_from_working_directory()
     if not cfg.data:
         return None
-    datamodule = targets.build("data", resolved(cfg.data))
-    if isinstance(datamodule, SampleStream):
-        datamodule.datasets()  # a bad file is reported now, before other ranks are started
-    return _require_kind("data", datamodule, LightningDataModule)
+    return _require_kind("data", targets.build("data", resolved(cfg.data)), LightningDataModule)
 
 
 def require_data(module: LightningModule, datamodule: LightningDataModule | None) -> None:
+    if isinstance(datamodule, SampleStream):
+        datamodule.check(module)
     if datamodule is None and not is_overridden("train_dataloader", module):
         raise ConfigError(
             f"data: {type(module).__name__} has no train_dataloader. Set data._target_ to your "

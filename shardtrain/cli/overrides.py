@@ -39,7 +39,8 @@ def _normalised(override: str, folders: Folders) -> str:
     key, value = key_of(override), override.partition("=")[2]
     if "=" not in override or not key:
         raise ConfigError(f"{override}: not an override. Write key=value; --help has examples.")
-    if not value.startswith(("[", "{", "'", '"')) and not _parses(value):
+    # A slip inside brackets or quotes stays an error, instead of turning into text.
+    if value[:1] + value[-1:] not in ("[]", "{}", "''", '""') and not _parses(value):
         value = quoted(value)
     if key in _RUN_DIR_ALIASES:
         return f"++run_dir={value}"

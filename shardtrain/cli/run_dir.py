@@ -83,6 +83,8 @@ def checkpoint_to_resume(cfg: DictConfig) -> str | None:
     given = None if cfg.get("ckpt_path") in (None, "last") else str(cfg.ckpt_path)
     is_restart = (Path(cfg.run_dir) / "config.yaml").exists() and "ckpt_path" not in changes(cfg)
     if (given is None or is_restart) and (newest := _newest(checkpoints(cfg))):
+        if cfg.get("ckpt_path") is None:
+            _require_same_job(cfg)
         return str(newest)
     if given is None or "://" in given:
         return given
@@ -94,6 +96,15 @@ def checkpoint_to_resume(cfg: DictConfig) -> str | None:
 def checkpoints(cfg: DictConfig) -> Path:
     periodic = cfg.callbacks.get("checkpoint") or {}
     return Path(periodic.get("dirpath") or Path(cfg.run_dir) / "checkpoints")
+
+
+def _require_same_job(cfg: DictConfig) -> None:
+    for key, (old, new) in changes(cfg).items():
+        if key.startswith("model.") or key in ("seed", "data._target_", "data.path"):
+            raise ConfigError(
+                f"run_dir: {cfg.run_dir} holds a run whose {key} was {old}, not {new}. Name "
+                "another run_dir, or add ckpt_path=last to go on from its checkpoint all the same."
+            )
 
 
 def _newest(folder: Path) -> Path | None:

@@ -1,5 +1,6 @@
 """Where Hydra finds configs: by their path, in the user's folders, then in the package."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.source import MAX_FILE_BYTES, plain_data
+from shardtrain.plan.source import MAX_FILE_BYTES, _decoded, plain_data
 
 _SUFFIXES = (".yaml", ".yml")
 _PACKAGE = Path(__file__).parent.parent
@@ -48,8 +49,7 @@ class Folders(ConfigSource):
             config, package = _as_recipe(_read(file, group)), "_global_"
         else:
             config = _read(file, group)
-            header = file.read_text("utf-8-sig", errors="replace")
-            package = self._get_header_dict(header)["package"]
+            package = self._get_header_dict(_decoded(file.read_bytes()))["package"]
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
     def find(self, config_path: str) -> Path | None:
@@ -102,8 +102,7 @@ def _read(file: Path, group: str) -> DictConfig:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{group}: {file} is over {MAX_FILE_BYTES >> 20} MiB. Is it YAML?")
-        with file.open("rb") as content:  # as bytes, so that a byte order mark picks the encoding
-            config: Any = OmegaConf.load(content)
+        config: Any = OmegaConf.load(io.StringIO(_decoded(file.read_bytes())))
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise ConfigError(f"{group}: {file} is not valid YAML. Mend it:\n{error}") from None
     return _mapping(config, group, file)

@@ -58,8 +58,8 @@ def train(cfg: DictConfig) -> None:
         _announce(cfg, module, resume)
     try:
         trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
-    except BaseException:
-        kill_children(trainer)
+    except BaseException as error:
+        kill_children(trainer, error)
         raise
     if trainer.is_global_zero:
         _conclude(cfg, trainer, finish, resume)
@@ -93,7 +93,7 @@ def _announce(cfg: DictConfig, module: LightningModule, resume: str | None) -> N
     if resume:
         say(f"Resuming from {resume}")
         for key, (old, new) in run_dir.changes(cfg).items():
-            say(f"  {key} was {old} and is now {new}")
+            say(f"  {key} is {new}, and was {old} at the last start")
     say()
 
 

@@ -5,12 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -26,13 +25,13 @@ class SaveOnSignal(Callback):
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self._received = 0
+        self._received: set[int] = set()
         self._step = 0
         self._displaced: dict[int, Any] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Early, so that dataloader workers inherit a handler: Slurm signals them too.
-        self._received = 0
+        self._received.clear()
         self._displaced = self._listen(_WARNINGS)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,8 +46,8 @@ class SaveOnSignal(Callback):
             return
         self._step = trainer.global_step
         is_last = trainer.global_step >= trainer.max_steps > 0
-        if not is_last and (number := self._received_by_any(trainer)):
-            self._stop(trainer, signal.Signals(number))
+        if not is_last and (received := self._received_by_any(trainer)):
+            self._stop(trainer, received)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for number, handler in self._displaced.items():
@@ -61,14 +60,13 @@ class SaveOnSignal(Callback):
         return {number: signal.signal(number, self._note) for number in numbers}
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self._received = max(self._received, number, key=lambda n: (n == signal.SIGTERM, n))
+        self._received.add(number)
 
-    def _received_by_any(self, trainer: Trainer) -> int:
-        if trainer.world_size == 1:
-            return self._received
-        number = torch.tensor([self._received], device=trainer.strategy.root_device)
-        dist.all_reduce(number, dist.ReduceOp.MAX)
-        return int(number)
+    def _received_by_any(self, trainer: Trainer) -> signal.Signals | None:
+        on_any_rank = partial(trainer.strategy.reduce_boolean_decision, all=False)
+        if not on_any_rank(bool(self._received)):
+            return None
+        return next(n for n in (signal.SIGTERM, *_WARNINGS) if on_any_rank(n in self._received))
 
     def _stop(self, trainer: Trainer, received: signal.Signals) -> None:
         path = self.path or trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -62,7 +63,7 @@ def read_pieces(file: Path, *, key: str, text_key: str, encoding: str) -> Iterat
                 yield from _records(text, where, text_key)
             else:
                 yield from _plain(text, where)
-    except (OSError, EOFError, UnicodeError) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise ConfigError(f"{where} cannot be read: {error}. Mend or remove it.") from None
 
 
@@ -78,12 +79,13 @@ def _open_text(file: Path, encoding: str) -> TextIO:
 
 
 def _plain(text: TextIO, where: str) -> Iterator[Piece]:
-    line, piece = 1, _next_piece(text)
+    line, piece, blank = 1, _next_piece(text), True
     while piece:
         _require_text(piece, where, line)
         line += piece.count("\n")
         following = _next_piece(text)
-        yield Piece(piece, ends_document=not following)
+        if not (blank := blank and piece.isspace()):  # a blank file is no document
+            yield Piece(piece, ends_document=not following)
         piece = following
 
 

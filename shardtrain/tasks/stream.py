@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
 from shardtrain.errors import ConfigError
@@ -47,6 +47,10 @@ class SampleStream(LightningDataModule):
     def datasets(self) -> tuple[Dataset, Dataset]:
         """The training and the validation samples, both with a length."""
         raise NotImplementedError
+
+    def check(self, model: LightningModule) -> None:
+        """Raise now whatever reading the data for this model would raise."""
+        self.datasets()
 
     def train_dataloader(self) -> DataLoader:
         dataset = self.datasets()[0]

@@ -9,10 +9,12 @@ from pathlib import Path
 from pydoc_data import topics
 
 import numpy as np
+from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset, Subset
 
 from shardtrain.errors import ConfigError
 from shardtrain.tasks.corpus import Piece, find_files, read_pieces
+from shardtrain.tasks.language_model import LanguageModel
 from shardtrain.tasks.stream import SampleStream, hold_out, require_positive
 from shardtrain.tasks.tokens import (
     TOKEN_SUFFIXES,
@@ -55,6 +57,7 @@ class TextData(SampleStream):
         self.encoding, self.token_dtype = _encoding(encoding), _integer_dtype(token_dtype)
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shardtrain"
         self.cache_dir = Path(cache_dir or home).expanduser()
+        self.vocab_size: int | None = None  # the model's
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -64,6 +67,21 @@ class TextData(SampleStream):
     def prepare_data(self) -> None:
         self.datasets()
 
+    def setup(self, stage: str) -> None:
+        if self.trainer is not None:
+            self.check(self.trainer.lightning_module)
+
+    def check(self, model: LightningModule) -> None:
+        context = model.context if isinstance(model, LanguageModel) else self.seq_len
+        if self.seq_len > context:
+            raise ConfigError(
+                f"data.seq_len: {self.seq_len} tokens are more than the model's context. "
+                f"Set it to {context} or less."
+            )
+        self.vocab_size = model.vocab_size if isinstance(model, LanguageModel) else None
+        for dataset in self.datasets():
+            dataset[0]  # each sample's ids are checked as it is read
+
     def datasets(self) -> tuple[Dataset, Dataset]:
         if self.val_path is None:
             return hold_out(self._windows(self.path, "data.path", 2), self.val_samples)
@@ -72,14 +90,8 @@ class TextData(SampleStream):
         return self._windows(self.path, "data.path", 1), Subset(held_out, first)
 
     def _windows(self, path: str | None, key: str, needed: int) -> Windows:
-        model = self.trainer and self.trainer.lightning_module
-        if self.seq_len > getattr(model, "context", self.seq_len):
-            raise ConfigError(
-                f"data.seq_len: {self.seq_len} tokens are more than the model's context. "
-                f"Set it to {model.context} or less."  # type: ignore[union-attr]
-            )
         files = self._reference() if path is None else self._token_files(path, key)
-        windows = Windows(files, self.seq_len, getattr(model, "vocab_size", None))
+        windows = Windows(files, self.seq_len, self.vocab_size)
         if len(windows) < needed:
             raise ConfigError(
                 f"{key}: {path or 'the built-in text'} is empty or too short: it needs "

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.cli.support import ROOT, column, train
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+RECIPES = sorted(file.stem for file in ROOT.glob("recipes/*.yaml"))
+SHORT = ["trainer.max_steps=4", "data.val_samples=4", "data.seq_len=32", "model.prompt=null"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_passes_its_dry_run(tmp_path, recipe):
+    train(tmp_path, f"recipe={recipe}", "dry_run=true")
+
+
+@pytest.mark.parametrize("recipe", ["recommender", "unequal_cards"])
+def test_a_small_recipe_learns_on_two_cpu_ranks(tmp_path, recipe):
+    result = train(tmp_path, f"recipe={recipe}", "trainer.max_steps=40", "run_dir=run")
+    assert result.stderr == ""
+    losses = [loss for _, loss in column(tmp_path / "run", "train/loss")]
+    assert max(losses[-5:]) < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize("recipe", ["distilgpt2", "smollm2_lora"])
+def test_a_pretrained_recipe_starts_from_the_pretrained_weights(tmp_path, recipe):
+    assert "on 2 CPU ranks" in train(tmp_path, f"recipe={recipe}", *SHORT, "run_dir=run").stdout
+    [(_, loss)] = column(tmp_path / "run", "val/loss")
+    assert loss < 7  # random weights give nearly 11

@@ -1,0 +1,131 @@
+import gzip
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from shardtrain.errors import ConfigError
+from shardtrain.tasks.gpt import GPT
+from shardtrain.tasks.text import TextData
+
+LINES = [f"Line {number}: d\xe9j\xe0 vu." for number in range(40)]
+TEXT = "\n".join(LINES) + "\n"
+RECORDS = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in LINES)
+
+
+@pytest.fixture
+def data(tmp_path):
+    def data(path, content=None, **settings):
+        if content is not None:
+            (tmp_path / path).write_bytes(content)
+        settings = {"seq_len": 1, "cache_dir": str(tmp_path / ".cache"), **settings}
+        return TextData(path=str(tmp_path / path), **settings)
+
+    return data
+
+
+def tokens(data):
+    windows = [window.tolist() for part in data.datasets() for window in part]
+    return [windows[0][0], *(token for window in windows for token in window[1:])]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", TEXT.encode()),
+        ("a.txt", TEXT.rstrip().encode()),
+        ("a.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a", TEXT.replace("\n", "\r").encode("utf-16")),
+        ("a.txt", TEXT.encode("utf-32")),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)),
+        ("a.jsonl", RECORDS.encode()),
+        ("a.JSONL", RECORDS.replace("\n", "\r\n \r\n").encode("utf-8-sig")),
+        ("a.ndjson.gz", gzip.compress(RECORDS.encode("utf-16"), mtime=0)),
+        ("a.bin", np.array(list(TEXT.encode()), np.uint16).tobytes()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_form_of_a_text_gives_the_same_tokens(data, name, content):
+    assert bytes(tokens(data(name, content))) == TEXT.encode()
+
+
+def test_another_encoding_is_read_once_it_is_named(data):
+    assert bytes(tokens(data("a.txt", TEXT.encode("cp1252"), encoding="cp1252"))) == TEXT.encode()
+
+
+def test_a_folder_is_its_visible_files_in_order(data, tmp_path):
+    for name in ("b/c.txt", "a.md", ".git/x", "b/.DS_Store", "Thumbs.db"):
+        (tmp_path / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "d" / name).write_text(name)
+    assert bytes(tokens(data("d"))) == b"a.md\nb/c.txt\n"
+    assert bytes(tokens(data("d/**/*.txt"))) == b"b/c.txt\n"
+
+
+def test_token_files_are_cut_into_windows_that_never_span_two(data, tmp_path):
+    np.save(tmp_path / "0.npy", np.arange(10, dtype=np.int32))
+    np.save(tmp_path / "1.npy", np.arange(70_000, 70_006).reshape(2, 3))
+    train, held_out = data("*.npy", seq_len=4).datasets()
+    assert [window.tolist() for window in train] == [[0, 1, 2, 3, 4], [4, 5, 6, 7, 8]]
+    assert [window.tolist() for window in held_out] == [list(range(70_000, 70_005))]
+
+
+def test_val_path_replaces_the_held_out_end(data, tmp_path):
+    (tmp_path / "v.txt").write_text("xyz")
+    train, held_out = data("a.txt", b"abc", seq_len=3, val_path=str(tmp_path / "v.txt")).datasets()
+    assert [bytes(w.tolist()) for w in (*train, *held_out)] == [b"abc\n", b"xyz\n"]
+
+
+def test_a_changed_file_is_tokenised_again(data, tmp_path):
+    assert bytes(tokens(data("a.txt", b"first\n"))) == b"first\n"
+    (tmp_path / "a.txt").write_text("other\n")
+    os.utime(tmp_path / "a.txt", (1, 1))
+    assert bytes(tokens(data("a.txt"))) == b"other\n"
+
+
+@pytest.mark.parametrize("piece", [TEXT, "no line breaks "])
+def test_a_large_corpus_is_never_in_memory(data, piece):
+    size = 24 << 20
+    corpus = data("a.txt", piece.encode() * (size // len(piece)), seq_len=8)
+    tracemalloc.start()
+    try:
+        batch = next(iter(corpus.train_dataloader()))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert bytes(batch[0].tolist()) in piece.encode() * 2
+    assert peak < size / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", b"fine\nfine\ncaf\xe9\n", r"a.txt, line 3: .*data.encoding"),
+        ("a.txt", b"line\n" * 100_000 + b"\0", "a.txt, line 100001: "),
+        ("a.txt", TEXT.encode("utf-16-le"), "a.txt, line 1: .*utf-16-le"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "a.txt.gz cannot be read"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:10] + b"\xff" * 99, "a.txt.gz cannot be read"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "cut', "a.jsonl, line 2: not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', r"line 3: .*data.text_key.*body"),
+        ("a.jsonl", b'{"text": null}', "line 1: .*not a string"),
+        ("a.jsonl", b"[" * 100_000, "line 1: not JSON"),
+        ("a.json", b'[{"text": "a"}]', "line 1: not a JSON object"),
+        ("a.jsonl", b'{"text": ""}\n\n', "empty or too short"),
+        ("a.txt", b"\xef\xbb\xbf", "empty or too short"),
+        ("a.txt", b" \r\n" * 100, "empty or too short"),
+        ("a.bin", b"odd", "data.token_dtype"),
+        ("a.npy", b"not an array", "not an array of token ids"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_line(data, tmp_path, name, content, expected):
+    with pytest.raises(ConfigError, match=expected):
+        data(name, content).datasets()
+    assert not list(tmp_path.glob(".cache/*.partial"))
+
+
+def test_ids_beyond_the_models_vocabulary_are_refused(data):
+    corpus = data("a.bin", np.arange(250, 260, dtype=np.uint16).tobytes(), seq_len=4)
+    with pytest.raises(ConfigError, match="vocabulary has 256"):
+        corpus.check(GPT())
