@@ -7,7 +7,7 @@ layers: 3
 heads: 4
 dropout: 0.0
 optimizer: adamw
-lr: 3.0e-3
+lr: 1.0e-3
 weight_decay: 0.1
 warmup_steps: 10
 decay_steps: null  # null keeps the learning rate constant after the warm-up

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -85,6 +86,14 @@ class SaveOnSignal(Callback):
                 _requeue(received)
         trainer.strategy.barrier()  # a launcher ends the other ranks as soon as one exits
         raise SIGTERMException(128 + received)
+
+
+def attach(trainer: Trainer) -> None:
+    """Make sure that `fit` saves on a signal, unless its ranks are only simulated."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    is_simulated = dist.is_initialized() and dist.get_backend() == "fake"
+    if not is_simulated and not any(isinstance(other, SaveOnSignal) for other in callbacks):
+        callbacks.append(SaveOnSignal())
 
 
 def _requeue(received: signal.Signals) -> None:

@@ -1,7 +1,7 @@
 """`ShardedStrategy`: where Lightning's loops meet the sharded model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from os import PathLike
 from typing import Any
@@ -19,11 +19,13 @@ from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
+from shardtrain.runtime.deferred import deferred_init
 from shardtrain.runtime.model import ShardedModel, shard_model
 from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
 from shardtrain.runtime.placing import broadcast_buffers
+from shardtrain.runtime.starting import refuse_unfilled
 from shardtrain.runtime.units import gathered
-from shardtrain.strategy import peers
+from shardtrain.strategy import peers, signals
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.tensor.schedule import Schedule
 
@@ -91,6 +93,7 @@ class ShardedStrategy(MeshStrategy):
             peers.share_random_state(self.world)
         if fitting:
             self.setup_optimizers(trainer)
+            signals.attach(trainer)
         self.setup_precision_plugin()
 
     @override
@@ -100,6 +103,14 @@ class ShardedStrategy(MeshStrategy):
         for optimizer in self.optimizers:
             if optimizer.param_groups:  # Lightning's stand-in for no optimizer has none
                 adapt_optimizer(optimizer, self.world, elementwise)
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Around `configure_model` too. Lightning's empty mode would lose the initialisation."""
+        deferring = nullcontext() if empty_init is False else deferred_init()
+        with super().tensor_init_context(empty_init=False), deferring:
+            yield
 
     @override
     def model_to_device(self) -> None:
@@ -143,6 +154,7 @@ class ShardedStrategy(MeshStrategy):
 
     @contextmanager
     def _step(self, *, backward_follows: bool = False) -> Iterator[None]:
+        refuse_unfilled(self._module)
         # The root unit must know about autocast when it is gathered, which is before the step.
         with (
             self.precision_plugin.forward_context(),

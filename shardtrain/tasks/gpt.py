@@ -84,7 +84,7 @@ class GPT(LanguageModel):
         heads: int = 4,
         dropout: float = 0.0,
         optimizer: str = "adamw",
-        lr: float = 3e-3,
+        lr: float = 1e-3,
         weight_decay: float = 0.1,
         warmup_steps: int = 10,
         decay_steps: int | None = None,
