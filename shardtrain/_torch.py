@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._local_tensor import LocalTensor as LocalTensor
 from torch.distributed._local_tensor import LocalTensorMode as LocalTensorMode
+from torch.distributed._local_tensor import local_tensor_mode as local_tensor_mode
 from torch.distributed._shard.metadata import ShardMetadata as ShardMetadata
 from torch.distributed._shard.sharded_tensor import Shard as Shard
 from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
@@ -18,9 +19,9 @@ from torch.distributed._shard.sharded_tensor import TensorProperties as TensorPr
 from torch.distributed._shard.sharded_tensor.api import _CUSTOM_SHARDED_OPS
 from torch.distributed._shard.sharding_spec.api import _CUSTOM_SHARDING_SPEC_OPS
 from torch.distributed._shard.sharding_spec.api import ShardingSpec as ShardingSpec
+from torch.distributed.checkpoint import filesystem
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 # The names without "single" warn from 2.13 on, and those with it are missing in 2.11.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -105,8 +106,6 @@ def random_states_by_rank(mode: LocalTensorMode) -> dict[int, Any]:
 
 # Recording a construction.
 
-no_dispatch_modes = _disable_current_modes
-no_torch_function = torch._C.DisableTorchFunction
 no_torch_function_override: Any = torch._C._disabled_torch_function_impl
 
 
@@ -157,3 +156,8 @@ def pending_trunc_normal() -> dict[str, Any] | None:
 def is_faking() -> bool:
     """Whether new tensors are fake, and have no values to fill."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+# Checkpoints.
+
+StorageInfo = filesystem._StorageInfo

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,13 +27,16 @@ from shardtrain.runtime.placing import broadcast_buffers
 from shardtrain.runtime.starting import refuse_unfilled
 from shardtrain.runtime.units import gathered
 from shardtrain.strategy import peers, signals
-from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.strategy.checkpoints import CheckpointingStrategy
 from shardtrain.tensor.schedule import Schedule
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_UNVERIFIED = (
+    "Only numbers can verify `parallel` rules: check them with dry_run=true or shardtrain.dry_run."
+)
 
 
-class ShardedStrategy(MeshStrategy):
+class ShardedStrategy(CheckpointingStrategy):
     """Trains an unchanged LightningModule with its parameters sharded, to DDP's numbers.
 
     Args:
@@ -58,6 +62,7 @@ class ShardedStrategy(MeshStrategy):
         self._async_save = async_save
         self._save_trainable_only = save_trainable_only
         self._sharded: ShardedModel | None = None
+        self._layers_synced: pl.LightningModule | None = None
         self._accumulating = False
         self._buffers_may_differ = False
         self._evaluation = ExitStack()
@@ -82,19 +87,29 @@ class ShardedStrategy(MeshStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
-        if fitting and self._layer_sync is not None:
-            self._layer_sync.apply(module)
-        self.precision_plugin.convert_module(module)
-        autocast_dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
-        plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
-        self._sharded = shard_model(module, plan, self.world)
+        self._shard(trainer)
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
         if self.mesh.tensor > 1:
             peers.share_random_state(self.world)
+            rank_zero_info(_UNVERIFIED)
         if fitting:
             self.setup_optimizers(trainer)
             signals.attach(trainer)
         self.setup_precision_plugin()
+
+    @override
+    def _shard(self, trainer: pl.Trainer) -> None:
+        """Loading a checkpoint calls this too, before `setup` does."""
+        module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        refuse_whole_copies(trainer.callbacks)  # type: ignore[attr-defined]
+        if fitting and self._layer_sync is not None and self._layers_synced is not module:
+            self._layer_sync.apply(module)  # once: it replaces the layers each time
+            self._layers_synced = module
+        self.precision_plugin.convert_module(module)
+        autocast_dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
+        plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
+        self._sharded = shard_model(module, plan, self.world)
+        self._note_initial_weights()
 
     @override
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -218,6 +233,7 @@ class ShardedStrategy(MeshStrategy):
         """Weights and process groups stay, so that `full_state_dict` works after `fit`."""
         assert self.cluster_environment is not None and self.accelerator is not None
         self._evaluation.close()
+        self._stop_saving()
         if self._world is not None:
             self._world.guard(False)
         self.cluster_environment.teardown()

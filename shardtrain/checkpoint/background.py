@@ -1,0 +1,78 @@
+"""Saves, and the removals that follow them, in order on a thread beside training."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from shardtrain.checkpoint.save import Ranks
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+
+T = TypeVar("T")
+
+
+class _SideGroup:
+    """The thread's collectives must not mix with those of training."""
+
+    def __init__(self, world: World) -> None:
+        self._alone = len(world.positions) == world.mesh.size()
+        self._group: dist.ProcessGroup | None = None
+
+    def open(self, timeout: timedelta) -> None:
+        if self._group is None and not self._alone:
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def gather_objects(self, value: Any, doing: str) -> list[Any]:
+        if self._group is None:
+            return [value]
+        values = [None] * self._group.size()
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast_object(self, value: T, doing: str) -> T:
+        values = [value]
+        if self._group is not None:
+            dist.broadcast_object_list(values, 0, self._group)
+        return values[0]
+
+
+class Background:
+    """Every rank submits the same jobs. After one has failed, the later ones are dropped."""
+
+    def __init__(self, world: World, timeout: timedelta) -> None:
+        self._world = world
+        self._ranks = world.attached(_SideGroup)
+        self._ranks.open(timeout)
+        self._thread = ThreadPoolExecutor(1, "shardtrain-save")
+        self._last: Future[None] | None = None
+        self._error: Exception | None = None
+
+    def submit(self, job: Callable[[Ranks], None]) -> None:
+        self._last = self._thread.submit(self._run, job)
+
+    def _run(self, job: Callable[[Ranks], None]) -> None:
+        try:
+            if self._error is None:
+                job(self._ranks)
+        except Exception as error:
+            self._error = error
+
+    def poll(self) -> bool:
+        """Whether all ranks are through, in which case all raise any error. Does not wait."""
+        busy = self._last is not None and not self._last.done()
+        flags = self._world.any_rank([busy, self._error is not None], "checking on a save")
+        if flags[0]:
+            return False
+        self._thread.shutdown()
+        if flags[1]:
+            raise self._error or ShardingError("A save in the background failed on another rank.")
+        return True
+
+    def join(self) -> Exception | None:
+        """Wait for this rank's jobs, with no collective on the caller's thread."""
+        wait([self._last] if self._last else [])
+        self._thread.shutdown()
+        return self._error

@@ -1,0 +1,205 @@
+"""Changes to checkpoint folders, ordered so that a kill at any point leaves a whole checkpoint.
+
+A folder is a checkpoint once it has its metadata file, and data files have names that no other
+save uses. So a save can write beside an older one, and takes its place in a single rename.
+"""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from filelock import FileLock
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from shardtrain.checkpoint import metadata
+from shardtrain.errors import ShardingError
+
+# Lightning takes any name with "ckpt_" in it, or "last" at its start, for a checkpoint.
+_SCRATCH = ".shardtrain-partial-"
+_LOCK = ".lock"
+_OURS = re.compile(r"__\d+_\w+\.distcp|\.metadata(\.\w+)?|\.lock")
+
+
+class Folder:
+    """A local path or an fsspec URL."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.url = os.fspath(url)
+        self.fs, path = url_to_fs(self.url)
+        self.path: str = path.rstrip("/") or path
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def listing(self) -> dict[str, Any]:
+        """Each entry's details by its name, or nothing if this is no folder."""
+        self.fs.invalidate_cache()
+        try:
+            entries = self.fs.ls(self.path, detail=True) if self.fs.isdir(self.path) else []
+        except FileNotFoundError:
+            return {}
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A new file, which is on the disk when the context ends."""
+        opener = open if self.is_local else self.fs.open
+        with opener(self / name, "wb") as stream:
+            yield stream
+            if self.is_local:
+                stream.flush()
+                os.fsync(stream.fileno())
+
+
+class Draft:
+    """One rank's charge of a save: where all ranks write, and how that becomes the checkpoint."""
+
+    def __init__(self, url: str) -> None:
+        self.target = target = Folder(url)
+        self.token = uuid.uuid4().hex[:12]
+        self._lock: FileLock | None = None
+        is_folder = target.fs.isdir(target.path) and not (
+            target.is_local and os.path.islink(target.path)
+        )
+        if is_folder:
+            _refuse_foreign(target)
+        if target.is_local:
+            _sweep(os.path.dirname(target.path))
+        if is_folder or not target.is_local:  # object stores cannot rename a folder
+            self.folder = target
+            if target.fs.isfile(target.path):
+                raise ShardingError(f"{url} is a file, and a checkpoint is a folder. Remove it.")
+            target.fs.makedirs(target.path, exist_ok=True)
+        else:
+            self.folder = Folder(_scratch_beside(target.path))
+            os.makedirs(self.folder.path)
+            with suppress(OSError, NotImplementedError):  # some cluster filesystems have no locks
+                self._lock = FileLock(self.folder / _LOCK, timeout=0, thread_local=False)
+                self._lock.acquire()
+
+    def commit(self, index: bytes, files: Collection[str]) -> None:
+        folder, pending = self.folder, f"{metadata.FILE}.{self.token}"
+        with folder.create(pending) as stream:
+            stream.write(index)
+        if folder.is_local:
+            os.replace(folder / pending, folder / metadata.FILE)
+        else:
+            folder.fs.mv(folder / pending, folder / metadata.FILE)
+        self.token = ""  # from here on, `discard` must leave the new files alone
+        if folder.is_local:
+            _sync(folder.path)
+        if folder is not self.target:
+            move_into_place(folder.path, self.target.path)
+        self._unlock()
+        for name in self.target.listing().keys() - {metadata.FILE, *files}:
+            if _OURS.fullmatch(name):
+                with suppress(OSError):  # the next save here tries again
+                    self.target.fs.rm_file(self.target / name)
+
+    def discard(self) -> None:
+        """Give back the space that a failed save took."""
+        self._unlock()
+        with suppress(OSError):
+            if self.folder is not self.target:
+                shutil.rmtree(self.folder.path)
+            elif self.token:
+                for name in self.folder.listing():
+                    if self.token in name:
+                        self.folder.fs.rm_file(self.folder / name)
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+
+def remove(url: str | os.PathLike[str], *, successor: str | None = None) -> None:
+    """Links beside the checkpoint that point at it are first moved on to `successor`."""
+    folder = Folder(url)
+    if not folder.is_local:
+        for path in (folder / metadata.FILE, folder.path):
+            if folder.fs.exists(path):
+                folder.fs.rm(path, recursive=True)
+    elif os.path.lexists(folder.path):
+        if successor is not None and not os.path.islink(folder.path):
+            for entry in list(os.scandir(os.path.dirname(folder.path))):
+                if entry.is_symlink() and os.path.realpath(entry) == os.path.realpath(folder.path):
+                    link(successor, entry.path)
+        _delete(folder.path)
+
+
+def link(target: str, path: str) -> None:
+    target, path = Folder(target).path, Folder(path).path
+    if target != path:
+        scratch = _scratch_beside(path)
+        os.symlink(os.path.relpath(target, os.path.dirname(path)), scratch)
+        move_into_place(scratch, path)
+
+
+def move_into_place(source: str, path: str) -> None:
+    """Rename, whatever is in the way."""
+    if os.path.lexists(path) and (_is_real_folder(source) or _is_real_folder(path)):
+        # No one rename can do this. Between the two, the old one is found under another name.
+        stem, suffix = os.path.splitext(path)
+        aside = f"{stem}-replaced{suffix}"
+        if os.path.lexists(aside):
+            aside = f"{stem}-replaced-{uuid.uuid4().hex[:8]}{suffix}"
+        os.rename(path, aside)
+        os.rename(source, path)
+        _delete(aside)
+    else:
+        os.replace(source, path)
+    _sync(os.path.dirname(path))
+
+
+def _is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _delete(path: str) -> None:
+    if _is_real_folder(path):
+        scratch = _scratch_beside(path)
+        os.rename(path, scratch)  # so that half a checkpoint never has a checkpoint's name
+        shutil.rmtree(scratch, ignore_errors=True)
+    else:
+        os.remove(path)
+
+
+def _scratch_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), _SCRATCH + uuid.uuid4().hex[:12])
+
+
+def _sweep(parent: str) -> None:
+    """Delete what killed jobs left. A job that is saving here right now holds its lock."""
+    for name in os.listdir(parent) if os.path.isdir(parent) else ():
+        if name.startswith(_SCRATCH):
+            path = os.path.join(parent, name)
+            with suppress(OSError, NotImplementedError):  # a lock's Timeout is an OSError
+                if _is_real_folder(path):
+                    with FileLock(os.path.join(path, _LOCK), timeout=0):
+                        shutil.rmtree(path)
+                else:
+                    os.remove(path)
+
+
+def _refuse_foreign(folder: Folder) -> None:
+    names = folder.listing()
+    if metadata.FILE not in names and not all(map(_OURS.fullmatch, names)):
+        raise ShardingError(
+            f"{folder.url} is a folder with other files in it. Name the checkpoint itself, such as"
+            f" {folder.url.rstrip('/')}/model.ckpt."
+        )
+
+
+def _sync(folder: str) -> None:
+    with suppress(OSError):  # not every filesystem syncs folders
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,33 @@
+"""What a checkpoint's DCP entries are called. Every later release must read this.
+
+    state_dict.NAME          a weight or buffer, and likewise every other sharded tensor
+    shardtrain.header        the format's version, the keys of Lightning's dict, and notes
+    shardtrain.values.KEY    the value under that key, with a reference for each tensor above
+    shardtrain.ranks.N       what only rank N knows
+
+docs/checkpoints.md describes each.
+"""
+
+from typing import Any
+
+VERSION = 1
+WEIGHTS = "state_dict"
+HEADER = "shardtrain.header"
+_REFERENCE = "shardtrain.tensor"
+
+
+def value_key(key: object) -> str:
+    return f"shardtrain.values.{key}"
+
+
+def rank_key(rank: int) -> str:
+    return f"shardtrain.ranks.{rank}"
+
+
+def reference(key: str, like: str | None) -> dict[str, Any]:
+    """`like` names the parameter whose layout the tensor had."""
+    return {_REFERENCE: key, "like": like}
+
+
+def referred_key(value: Any) -> str | None:
+    return value.get(_REFERENCE) if type(value) is dict else None

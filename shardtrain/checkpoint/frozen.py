@@ -1,0 +1,62 @@
+"""Leaving frozen weights out of a checkpoint, and knowing them again when it is loaded."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.checkpoint.find import listed
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Layout
+from shardtrain.plan.mesh import Position
+from shardtrain.tensor.sharded import Sharded
+
+# Sums of bit patterns, which no layout changes: as bfloat16, which no precision setting changes
+# either, and as float32, which shows the smallest update.
+Checksums = dict[str, tuple[int, int]]
+_PART = 1 << 22  # elements cast at a time
+
+
+def checksums(module: nn.Module, world: World, names: Collection[str] | None = None) -> Checksums:
+    """Every rank must call this."""
+    stores = {
+        name: parameter.store
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        if isinstance(parameter, Sharded) and (names is None or name in names)
+    }
+    if not stores:
+        return {}
+    own = torch.stack([world.each(_sums, store.layout, store.local) for store in stores.values()])
+    totals = world.split(world.all_reduce(own, "world", "summing frozen weights").wait())[0]
+    return {
+        name: (coarse, fine) for name, (coarse, fine) in zip(stores, totals.tolist(), strict=True)
+    }
+
+
+def _sums(at: Position, layout: Layout, local: Tensor) -> Tensor:
+    sums = local.new_zeros(2, dtype=torch.int64)
+    if layout.is_first_copy(at):
+        for part in (torch.view_as_real(local).flatten() if local.is_complex() else local).split(
+            _PART
+        ):
+            sums[0] += part.bfloat16().view(torch.int16).sum()
+            sums[1] += part.float().view(torch.int32).sum()
+    return sums
+
+
+def unchanged(module: nn.Module, world: World, initial: Checksums) -> dict[str, int]:
+    """Frozen weights that still have their first values, so that the next start has them too."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    now = checksums(module, world, {name for name, p in parameters if not p.requires_grad})
+    return {name: sums[0] for name, sums in now.items() if initial.get(name) == sums}
+
+
+def require_same(module: nn.Module, world: World, left_out: Mapping[str, int]) -> None:
+    now = checksums(module, world, left_out)
+    if others := [name for name, sums in now.items() if sums[0] != left_out[name]]:
+        raise ShardingError(
+            "This checkpoint holds only trainable weights, and was trained over other frozen ones"
+            f" than this model has: {listed(others)}. Build the model from the same pretrained"
+            " weights, or with the same seed."
+        )

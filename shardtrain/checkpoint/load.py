@@ -1,0 +1,88 @@
+"""Turns a checkpoint back into Lightning's dict, sharded as the module is now."""
+
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain import _torch
+from shardtrain.checkpoint import format, pickles
+from shardtrain.checkpoint.folder import Folder
+from shardtrain.checkpoint.metadata import StoredTensor
+from shardtrain.checkpoint.reader import Reader
+from shardtrain.checkpoint.tree import Path, rebuild
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.mesh import Position
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store, region_of
+
+
+@dataclass
+class Loaded:
+    checkpoint: dict[Any, Any]
+    header: dict[str, Any] = field(default_factory=dict)  # empty for an ordinary file
+
+
+def load(
+    url: str, module: nn.Module, *, trusted: bool = False, skip: Collection[str] = ()
+) -> Loaded:
+    """A tensor that was sharded like a parameter is so again. Any other comes whole."""
+    if is_ordinary(url):
+        return Loaded(load_ordinary(url, trusted=trusted))
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    made: dict[int, Tensor] = {}
+
+    def resolve(stored: StoredTensor, like: str | None) -> Tensor:
+        parameter = parameters.get(like or "")
+        if id(stored) not in made:
+            fits = isinstance(parameter, Sharded) and parameter.store.layout.shape == stored.shape
+            made[id(stored)] = (
+                _read_like(reader, stored, parameter.store) if fits else reader.whole(stored)  # type: ignore[union-attr]
+            )
+        return made[id(stored)]
+
+    with Reader(url, trusted=trusted) as reader:
+        keys = [key for key in reader.header["keys"] if key not in skip]
+        return Loaded({key: reader.value(key, resolve) for key in keys}, reader.header)
+
+
+def _read_like(reader: Reader, stored: StoredTensor, like: Store) -> Sharded:
+    world, layout = like.world, like.layout
+
+    def allocate(at: Position) -> Tensor:
+        return torch.empty(layout.local_numel(at), dtype=stored.dtype, device=world.device)
+
+    local = world.each(allocate)
+    held = zip(world.positions, world.split(local), strict=True)
+    with _torch.without_modes():
+        targets = [(r.box, region_of(own, r)) for at, own in held for r in layout.regions(at)]
+    reader.fill(stored, targets)
+    return Sharded(like.like(local))
+
+
+def is_ordinary(url: str) -> bool:
+    folder = Folder(url)
+    return bool(folder.fs.isfile(folder.path))
+
+
+def load_ordinary(url: str, *, trusted: bool = False) -> dict[Any, Any]:
+    """A local file is mapped, so that a rank reads only its own part of each weight."""
+    file = Folder(url)
+    with file.fs.open(file.path, "rb") as stream, _torch.without_modes():
+        if not zipfile.is_zipfile(stream):
+            raise ShardingError(
+                f"{url} is truncated, or was not written by torch.save. Copy it again, or use an"
+                " earlier checkpoint."
+            )
+        stream.seek(0)
+        checkpoint = pickles.load(file.path if file.is_local else stream, url, trusted=trusted)
+    if not isinstance(checkpoint, dict) or format.WEIGHTS not in checkpoint:
+        raise ShardingError(
+            f"{url} is not a Lightning checkpoint: it has no {format.WEIGHTS!r}. Load bare weights"
+            " with module.load_state_dict before the Trainer starts."
+        )
+    return checkpoint

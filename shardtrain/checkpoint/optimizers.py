@@ -1,0 +1,103 @@
+"""Optimizer state by parameter name, where torch keeps it by position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardtrain.checkpoint.tree import Path, rebuild
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import local_part
+
+# The state that torch's optimizers keep as one number, even for a parameter that is one too.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def by_name(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
+    state = optimizer.state_dict()
+    if not _is_usual(state):
+        return state
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    keys = {
+        number: names.get(id(parameter), number)
+        for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True)
+        for number, parameter in zip(saved["params"], group["params"], strict=True)
+    }
+    return _rekeyed(state, keys)
+
+
+def by_position(state: dict[str, Any]) -> dict[str, Any]:
+    if not _is_usual(state):
+        return state
+    keys = [key for group in state["param_groups"] for key in group["params"]]
+    return _rekeyed(state, {key: number for number, key in enumerate(keys)})
+
+
+def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, world: World) -> None:
+    """Load state that is keyed by name or by position, and whole or sharded."""
+    parameters: dict[Any, Tensor] = {}
+    if _is_usual(state):
+        state = {**state, "param_groups": _in_present_order(state, optimizer, module)}
+        for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
+            parameters.update(zip(saved["params"], group["params"], strict=True))
+
+    def place(value: Any, path: Path) -> Any:
+        if not isinstance(value, Tensor) or isinstance(value, Sharded):
+            return value
+        parameter = parameters.get(path[1]) if len(path) == 3 and path[0] == "state" else None
+        fits = isinstance(parameter, Sharded) and value.shape == parameter.shape
+        if fits and (value.ndim or path[2] not in _COUNTERS):
+            store = parameter.store  # type: ignore[union-attr]
+            return Sharded(store.like(local_part(value, store.layout, world).to(world.device)))
+        return world.own(value.clone())  # it may lie in a mapped file
+
+    optimizer.load_state_dict(by_position(rebuild(state, place)))
+
+
+def _is_usual(state: Mapping[str, Any]) -> bool:
+    return "state" in state and "param_groups" in state
+
+
+def _rekeyed(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        **state,
+        "state": {keys.get(key, key): value for key, value in state["state"].items()},
+        "param_groups": [
+            {**group, "params": [keys[key] for key in group["params"]]}
+            for group in state["param_groups"]
+        ],
+    }
+
+
+def _in_present_order(
+    state: dict[str, Any], optimizer: Optimizer, module: nn.Module
+) -> list[dict[str, Any]]:
+    """Keys that name no parameter, being numbers or since renamed, fill the gaps in order."""
+    kind, saved_groups = type(optimizer).__name__, state["param_groups"]
+    advice = "Configure the optimizer as it was, or load only the weights."
+    if len(saved_groups) != len(optimizer.param_groups):
+        raise ShardingError(
+            f"The checkpoint's optimizer has {len(saved_groups)} parameter groups, and this {kind}"
+            f" has {len(optimizer.param_groups)}. {advice}"
+        )
+    known = dict(module.named_parameters(remove_duplicate=False))
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    groups = []
+    for number, (saved, group) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
+        keys = {id(known[key]): key for key in saved["params"] if key in known}
+        unknown = [key for key in saved["params"] if key not in known]
+        present = [id(parameter) for parameter in group["params"]]
+        if len(present) != len(saved["params"]) or keys.keys() - set(present):
+            differing = [names.get(key, "?") for key in keys.keys() ^ set(present)]
+            raise ShardingError(
+                f"Group {number} of {kind} has {len(present)} parameters, and the checkpoint's has"
+                f" {len(saved['params'])}. They differ in {', '.join(sorted(differing)[:10])}."
+                f" {advice}"
+            )
+        order = [keys[key] if key in keys else unknown.pop(0) for key in present]
+        own_names = {key: group[key] for key in group.keys() & {"param_names"}}
+        groups.append({**saved, **own_names, "params": order})
+    return groups

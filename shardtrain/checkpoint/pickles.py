@@ -1,0 +1,55 @@
+"""Values that are not sharded, as bytes that can be read without running code from them."""
+
+import argparse
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+import re
+import typing
+from typing import IO, Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, ListConfig, base, nodes
+
+from shardtrain.errors import ShardingError
+
+# Beyond torch's own list: plain data that hyperparameters and callbacks' state often hold.
+_ALLOWED: list[Any] = [
+    *(argparse.Namespace, datetime.timedelta, pathlib.PosixPath, pathlib.PurePosixPath),
+    *(collections.defaultdict, dict, list, int, float, range, slice, frozenset, typing.Any),
+    *(DictConfig, ListConfig, base.ContainerMetadata, base.Metadata, nodes.AnyNode),
+    *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+]
+
+
+class UntrustedError(ShardingError):
+    """Reading a value would run code that the checkpoint names."""
+
+
+def dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Any:
+    """A file that is given by its path is mapped, not read."""
+    already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
+    try:
+        with torch.serialization.safe_globals([kind for kind in _ALLOWED if kind not in already]):
+            mmap = isinstance(source, str)
+            return torch.load(source, map_location="cpu", weights_only=not trusted, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        if trusted:
+            raise
+        named = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+        what = named.group(1) or named.group(2) if named else "something"
+        raise UntrustedError(
+            f"{where} holds {what}, which is not plain data, and reading it could run any code. If"
+            " you trust the checkpoint, pass weights_only=False, or allow that class with"
+            " torch.serialization.add_safe_globals."
+        ) from None

@@ -1,0 +1,165 @@
+"""Reads a checkpoint folder, in one process and with no collectives."""
+
+import io
+import os
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.checkpoint import format, metadata, pickles
+from shardtrain.checkpoint.folder import Folder
+from shardtrain.checkpoint.metadata import Extent, Index, StoredTensor
+from shardtrain.checkpoint.tree import Path, rebuild
+from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Box
+
+_ADVICE = "Copy it again, or use an earlier checkpoint."
+
+
+class Reader:
+    """Opening one checks that every file is there, at its full length, and reads no weights."""
+
+    def __init__(self, url: str | os.PathLike[str], *, trusted: bool = False) -> None:
+        self.folder, self.url, self._trusted = Folder(url), os.fspath(url), trusted
+        self._stream: tuple[str, IO[bytes]] | None = None
+        listing = self.folder.listing()
+        self.index = self._read_index(listing)
+        for name, size in self.index.file_sizes().items():
+            if name not in listing:
+                raise ShardingError(f"{self.url} is incomplete: {name} is missing. {_ADVICE}")
+            if (found := self._size(listing[name])) < size:
+                raise ShardingError(
+                    f"{self.url} is incomplete: {name} is truncated, to {found} of {size} bytes."
+                    f" {_ADVICE}"
+                )
+        self.header = self._read_header()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream[1].close()
+            self._stream = None
+
+    def _size(self, entry: dict[str, Any]) -> int:
+        return int(os.path.getsize(entry["name"]) if entry.get("islink") else entry["size"])
+
+    def _read_index(self, listing: dict[str, Any]) -> Index:
+        if metadata.FILE not in listing:
+            raise ShardingError(self._why_no_checkpoint(listing))
+        try:
+            index = metadata.decode(self.folder.fs.cat_file(self.folder / metadata.FILE))
+            for key, tensor in index.tensors.items():
+                if sum(box.numel for box in tensor.chunks) != prod(tensor.shape):
+                    raise ValueError(f"the pieces of {key} do not add up to its shape")
+            return index
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise ShardingError(
+                f"{self.url} is damaged: {metadata.FILE} cannot be read ({error}). {_ADVICE}"
+            ) from None
+
+    def _why_no_checkpoint(self, listing: dict[str, Any]) -> str:
+        if not self.folder.fs.exists(self.folder.path):
+            return f"{self.url} does not exist. Check the path, and that all nodes can reach it."
+        if not self.folder.fs.isdir(self.folder.path):
+            return f"{self.url} is a file, and a sharded checkpoint is a folder."
+        if inner := sorted(name for name in listing if name.endswith(".ckpt")):
+            return f"{self.url} is a folder of checkpoints. Name one of them, such as {inner[-1]}."
+        return (
+            f"{self.url} is incomplete, or no checkpoint: the hidden file {metadata.FILE} is"
+            f" missing. {_ADVICE}"
+        )
+
+    def _read_header(self) -> dict[str, Any]:
+        if format.HEADER not in self.index.values:
+            raise ShardingError(
+                f"{self.url} is a DCP folder that shardtrain did not write. Convert it with"
+                " torch.distributed.checkpoint.format_utils, and load the weights yourself."
+            )
+        with self:
+            header: dict[str, Any] = self.entry(format.HEADER)
+        if header["version"] > format.VERSION:
+            raise ShardingError(
+                f"{self.url} has format version {header['version']}, and this shardtrain reads up"
+                f" to {format.VERSION}. Upgrade shardtrain."
+            )
+        return header
+
+    def weights(self) -> dict[str, StoredTensor]:
+        prefix = f"{format.WEIGHTS}."
+        return {
+            key.removeprefix(prefix): tensor
+            for key, tensor in self.index.tensors.items()
+            if key.startswith(prefix)
+        }
+
+    def entry(self, key: str) -> Any:
+        where = f"Its entry {key.removeprefix(format.value_key(''))!r}"
+        return self._load(self.index.values[key], where, self._trusted)
+
+    def value(self, key: Any, resolve: Callable[[StoredTensor, str | None], Any]) -> Any:
+        """A value of Lightning's dict. `resolve` gets each tensor, and the parameter it was like."""
+
+        def visit(value: Any, path: Path) -> Any:
+            stored = format.referred_key(value)
+            return value if stored is None else resolve(self.index.tensors[stored], value["like"])
+
+        return rebuild(self.entry(format.value_key(key)), visit, (key,))
+
+    def whole(self, stored: StoredTensor) -> Tensor:
+        with _torch.without_modes():
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.fill(stored, [(Box((0,) * len(stored.shape), stored.shape), tensor)])
+        return tensor
+
+    def fill(self, stored: StoredTensor, targets: Iterable[tuple[Box, Tensor]]) -> None:
+        """Copy these boxes of a stored tensor, reading each chunk that they touch once."""
+        targets = list(targets)
+        for box, extent in stored.chunks.items() if targets else ():
+            shared = [(part, *target) for target in targets if (part := _overlap(box, target[0]))]
+            if shared:
+                chunk = self._load(extent, "A tensor", trusted=False)
+                with _torch.without_modes():
+                    for part, wanted, tensor in shared:
+                        tensor[_within(part, wanted)].copy_(chunk[_within(part, box)])
+
+    def _load(self, extent: Extent, what: str, trusted: bool) -> Any:
+        try:
+            if self._stream is None or self._stream[0] != extent.file:
+                self.close()
+                self._stream = extent.file, self.folder.fs.open(self.folder / extent.file, "rb")
+            self._stream[1].seek(extent.offset)
+            data = io.BytesIO(self._stream[1].read(extent.length))
+            with _torch.without_modes():
+                return pickles.load(data, what, trusted=trusted)
+        except ShardingError:
+            raise
+        except Exception as error:
+            raise ShardingError(
+                f"{self.url} is damaged: {extent.file} cannot be read at byte {extent.offset}"
+                f" ({error}). {_ADVICE}"
+            ) from error
+
+
+def _overlap(one: Box, other: Box) -> Box | None:
+    offsets, sizes = [], []
+    for start, size, other_start, other_size in zip(*one, *other, strict=True):
+        low, high = max(start, other_start), min(start + size, other_start + other_size)
+        if low >= high:
+            return None
+        offsets.append(low)
+        sizes.append(high - low)
+    return Box(tuple(offsets), tuple(sizes))
+
+
+def _within(part: Box, outer: Box) -> tuple[slice, ...]:
+    offsets = tuple(at - origin for at, origin in zip(part.offsets, outer.offsets, strict=True))
+    return Box(offsets, part.sizes).index

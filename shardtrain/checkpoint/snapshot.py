@@ -1,0 +1,115 @@
+"""Takes Lightning's checkpoint dict apart into what this process must write."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from omegaconf import Container, OmegaConf
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.checkpoint import format, pickles
+from shardtrain.checkpoint.metadata import StoredTensor
+from shardtrain.checkpoint.tree import Path, rebuild
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Box
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store, region_of
+
+
+@dataclass
+class Snapshot:
+    """`tensors` has every key, with no chunks yet; the rest is this process's share."""
+
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    pieces: list[tuple[str, Box, Tensor]] = field(default_factory=list)
+    values: dict[str, bytes] = field(default_factory=dict)
+
+    def detach(self) -> None:
+        """Copy the pieces to the host, so that training can go on."""
+        with _torch.without_modes():
+            self.pieces = [
+                (key, box, piece.to("cpu", copy=True, memory_format=torch.contiguous_format))
+                for key, box, piece in self.pieces
+            ]
+
+
+def take_snapshot(
+    checkpoint: Mapping[Any, Any], world: World, notes: Mapping[str, Any], own: Any
+) -> Snapshot:
+    """Values that are not sharded are rank 0's, except `own`, which is kept for every rank."""
+    splitter = _Splitter(world)
+    values = {key: rebuild(value, splitter.visit, (key,)) for key, value in checkpoint.items()}
+    entries = {
+        format.rank_key(world.mesh.rank(at)): rebuild(own, splitter.as_rank(number))
+        for number, at in enumerate(world.positions)
+    }
+    if splitter.leads:
+        entries[format.HEADER] = {"version": format.VERSION, "keys": list(values), **notes}
+        entries.update({format.value_key(key): value for key, value in values.items()})
+    with _torch.without_modes():
+        splitter.snapshot.values = {key: _dumps(key, value) for key, value in entries.items()}
+    return splitter.snapshot
+
+
+def _dumps(key: str, value: Any) -> bytes:
+    try:
+        return pickles.dumps(value)
+    except Exception as error:  # pickling runs the user's own code
+        name = key.removeprefix(format.value_key(""))
+        raise ShardingError(f"checkpoint[{name!r}] cannot be pickled: {error}") from error
+
+
+class _Splitter:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.leads = world.mesh.rank(world.positions[0]) == 0
+        self.snapshot = Snapshot()
+        self._seen: dict[Store, StoredTensor] = {}
+
+    def as_rank(self, number: int) -> Any:
+        return lambda value, path: (
+            self.world.split(value)[number] if isinstance(value, Tensor) else value
+        )
+
+    def visit(self, value: Any, path: Path) -> Any:
+        if isinstance(value, Sharded):
+            return self._sharded(self._key(path), value.store)
+        if isinstance(value, Container):
+            return OmegaConf.to_container(value, resolve=True)
+        if not isinstance(value, Tensor):
+            return value
+        value = self.world.split(value)[0]
+        is_dense = value.layout == torch.strided and not value.is_quantized
+        if len(path) == 2 and path[0] == format.WEIGHTS and is_dense:
+            return self._whole(self._key(path), value)
+        return value
+
+    def _key(self, path: Path) -> str:
+        key = ".".join(map(str, path))
+        while key in self.snapshot.tensors:  # ("a.b", "c") and ("a", "b.c") are spelt alike
+            key += "_"
+        return key
+
+    def _whole(self, key: str, tensor: Tensor) -> dict[str, Any]:
+        shape = tuple(tensor.shape)
+        self.snapshot.tensors[key] = StoredTensor(shape, tensor.dtype)
+        if self.leads and tensor.numel():
+            self.snapshot.pieces.append((key, Box((0,) * len(shape), shape), tensor))
+        return format.reference(key, None)
+
+    def _sharded(self, key: str, store: Store) -> dict[str, Any]:
+        if store not in self._seen:
+            self._seen[store] = StoredTensor(store.layout.shape, store.local.dtype)
+            held = zip(store.world.positions, store.world.split(store.local), strict=True)
+            with _torch.without_modes():
+                self.snapshot.pieces += [
+                    (key, region.box, region_of(local, region))
+                    for at, local in held
+                    if store.layout.is_first_copy(at)
+                    for region in store.layout.regions(at)
+                ]
+        self.snapshot.tensors[key] = self._seen[store]
+        return format.reference(key, store.name.rpartition("a copy of ")[2])
