@@ -44,6 +44,8 @@ def config_errors() -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ConfigError("defaults: a config file includes itself. Rename it.") from None
     except HydraException as error:
         cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise ConfigError(str(error).partition("Config search path")[0].strip() + cause) from None

@@ -24,10 +24,8 @@ class Start(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         watch_children(trainer)
-        # Only now have all ranks read the last start's config, and agreed on the folder.
-        folder = trainer.strategy.broadcast(self.cfg.run_dir)
-        run_dir.require_same(self.cfg, folder)
-        if trainer.is_global_zero:
+        run_dir.require_same_on_all_ranks(self.cfg, trainer.strategy)
+        if trainer.is_global_zero:  # only now have all ranks read the last start's config
             run_dir.write_config(self.cfg)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,9 +15,10 @@ from omegaconf import DictConfig, OmegaConf
 from shardtrain.cli import ranks, run_dir
 from shardtrain.cli.compose import compose, config_errors, resolved
 from shardtrain.cli.overrides import normalise, quoted
+from shardtrain.cli.quiet import quieten_libraries
 from shardtrain.cli.sources import Folders, use_folders
 from shardtrain.cli.sweep import sweep
-from shardtrain.cli.train import quieten_libraries, train
+from shardtrain.cli.train import train
 from shardtrain.cli.usage import parser, usage
 from shardtrain.errors import ConfigError, ShardingError
 

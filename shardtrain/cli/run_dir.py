@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.pytorch.strategies import Strategy
 from omegaconf import DictConfig
 from torch.distributed import TCPStore
 
+from shardtrain.checkpoint.find import newest_checkpoint
 from shardtrain.cli.compose import resolved
 from shardtrain.cli.ranks import joins_other_nodes, outside_launch
 from shardtrain.errors import ConfigError
@@ -27,11 +29,8 @@ def choose(cfg: DictConfig, overrides: list[str]) -> Path:
         if "://" in str(given):
             raise ConfigError(f"run_dir: {given} is a URL. Name a folder that all nodes can reach.")
         return Path(str(given)).expanduser().absolute()
-    if (launch := _launch_name(cfg)) is None:
-        return fresh()
-    # One allocation can run several commands, which must not resume each other.
-    command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
-    return (_RUNS / f"{launch}-{command}").absolute()
+    name = _launch_name(cfg, overrides)
+    return fresh() if name is None else (_RUNS / name).absolute()
 
 
 def fresh() -> Path:
@@ -48,10 +47,11 @@ def create(run_dir: Path) -> None:
         ) from None
 
 
-def require_same(cfg: DictConfig, first_ranks: str) -> None:
-    if cfg.run_dir != first_ranks:
+def require_same_on_all_ranks(cfg: DictConfig, strategy: Strategy) -> None:
+    first = strategy.broadcast(cfg.run_dir)
+    if not strategy.reduce_boolean_decision(cfg.run_dir == first):
         raise ConfigError(
-            f"run_dir: it is {first_ranks} on rank 0 and {cfg.run_dir} on another. "
+            f"run_dir: it is {first} on rank 0, and something else on another rank. "
             "Name one folder that all nodes reach under the same path."
         )
 
@@ -82,10 +82,10 @@ def checkpoint_to_resume(cfg: DictConfig) -> str | None:
     """
     given = None if cfg.get("ckpt_path") in (None, "last") else str(cfg.ckpt_path)
     is_restart = (Path(cfg.run_dir) / "config.yaml").exists() and "ckpt_path" not in changes(cfg)
-    if (given is None or is_restart) and (newest := _newest(checkpoints(cfg))):
+    if (given is None or is_restart) and (newest := newest_checkpoint(checkpoints(cfg))):
         if cfg.get("ckpt_path") is None:
             _require_same_job(cfg)
-        return str(newest)
+        return newest
     if given is None or "://" in given:
         return given
     if not Path(given).expanduser().exists():
@@ -107,17 +107,15 @@ def _require_same_job(cfg: DictConfig) -> None:
             )
 
 
-def _newest(folder: Path) -> Path | None:
-    return max(folder.glob("*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
-
-
-def _launch_name(cfg: DictConfig) -> str | None:
+def _launch_name(cfg: DictConfig, overrides: list[str]) -> str | None:
     """What all ranks of a launch, and its restarts, can call it. None if this process leads."""
     env, launch = os.environ, outside_launch()
     if cfg.dry_run:
         return None
     if "SLURM_JOB_ID" in env and (launch or env.get("ENVIRONMENT") == "BATCH"):
-        return f"slurm-{env['SLURM_JOB_ID']}"
+        # One allocation can run several commands, which must not resume each other.
+        command = hashlib.sha256(repr(overrides).encode()).hexdigest()[:6]
+        return f"slurm-{env['SLURM_JOB_ID']}-{command}"
     if env.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return "torchrun-" + re.sub(r"[^\w-]", "_", env["TORCHELASTIC_RUN_ID"])
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":

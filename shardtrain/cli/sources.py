@@ -104,7 +104,10 @@ def _read(file: Path, group: str) -> DictConfig:
             raise ConfigError(f"{group}: {file} is over {MAX_FILE_BYTES >> 20} MiB. Is it YAML?")
         config: Any = OmegaConf.load(io.StringIO(_decoded(file.read_bytes())))
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise ConfigError(f"{group}: {file} is not valid YAML. Mend it:\n{error}") from None
+        reason = str(error).replace('in "<file>", ', "at ")
+        raise ConfigError(f"{group}: {file} is not valid YAML. Mend it:\n{reason}") from None
+    if not config and group == "recipe":
+        raise ConfigError(f"recipe: {file} is empty. Save it again, or leave recipe= out.")
     return _mapping(config, group, file)
 
 

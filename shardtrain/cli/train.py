@@ -1,7 +1,5 @@
 """Train one job."""
 
-import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +18,6 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.strategy.signals import SaveOnSignal
-
-_IRRELEVANT_WARNINGS = (
-    r".*does not have many workers",
-    r"The `srun` command is available",
-    r"Checkpoint directory .* exists and is not empty",  # as it is at every restart
-    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # torch to Lightning, not to the user
-)
-
-
-def quieten_libraries() -> None:
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("hydra.utils").disabled = True  # it logs the errors that it raises
-    for message in _IRRELEVANT_WARNINGS:
-        warnings.filterwarnings("ignore", message)
 
 
 def train(cfg: DictConfig) -> None:

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from shardtrain.strategy.checkpoints import CheckpointingStrategy
+
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
@@ -73,6 +75,8 @@ class SaveOnSignal(Callback):
         path = self.path or trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
         path = trainer.strategy.broadcast(path)
         trainer.save_checkpoint(path)
+        if isinstance(trainer.strategy, CheckpointingStrategy):
+            trainer.strategy.finish_saving()
         # The loop would log this step only after the callbacks.
         trainer._logger_connector.on_batch_end()
         trainer._logger_connector.update_train_step_metrics()

@@ -131,6 +131,6 @@ def _require_text(text: str, where: str, first_line: int) -> None:
     if bad := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, bad.start())
         raise ConfigError(
-            f"{where}, line {line}: not text in the expected encoding. Save it as UTF-8, or set "
-            "data.encoding (such as cp1252 or utf-16-le). Files of token ids end in .bin or .npy."
+            f"{where}, line {line}: a NUL, or bytes of another encoding. Save it as UTF-8 text, or "
+            "set data.encoding (such as cp1252 or utf-16-le). Files of ids end in .bin or .npy."
         )

@@ -1,4 +1,3 @@
-import logging
 import os
 import sys
 from types import SimpleNamespace
@@ -16,8 +15,6 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", sys.argv[:1])
     monkeypatch.setattr(sys, "path", sys.path[:])
     before, clean = os.environ.copy(), environment(tmp_path)
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
     os.environ.clear()
     os.environ.update(clean)
 
@@ -30,5 +27,3 @@ def command(tmp_path, monkeypatch, capsys):
     yield command
     os.environ.clear()
     os.environ.update(before)
-    for logger, level in zip(loggers, levels, strict=True):
-        logger.setLevel(level)

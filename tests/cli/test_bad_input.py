@@ -14,6 +14,8 @@ FILES = {
     "list.yaml": "- 1\n",
     "tab.yaml": "trainer:\n\tmax_steps: 1\n",
     "preset.yaml": "sharding: gpt\n",
+    "loop.yaml": "defaults: [loop.yaml]\n",
+    "empty.yaml": "",
     "slip.yaml": "traner: {max_steps: 1}\n",
     "spec.yaml": "rules: {a: {match: '*', spec: chunck}}\n",
 }
@@ -43,6 +45,8 @@ FILES = {
         ("recipe=list.yaml", ["list.yaml", "key: value"]),
         ("recipe=tab.yaml", ["tab.yaml", "line 2"]),
         ("recipe=preset.yaml", ["sharding", "override /sharding"]),
+        ("recipe=loop.yaml", ["defaults:", "itself"]),
+        ("recipe=empty.yaml", ["empty.yaml is empty"]),
         ("recipe=slip.yaml", ["traner:", "trainer?"]),
         ("strategy=sharding", ["strategy:", "sharded?"]),
         ("strategy.async=true", ["strategy.async:", "async_save?"]),

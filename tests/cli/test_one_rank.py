@@ -95,6 +95,12 @@ def test_a_models_own_dataloader_is_not_replaced_by_the_built_in_text(command, t
     assert len(column(tmp_path / "run", "train/loss")) == 4
 
 
+def test_a_number_may_come_from_the_environment(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("WIDTH", "24")
+    command(*JOB, "run_dir=run", "trainer.max_steps=1e0", "model.width=${oc.env:WIDTH}")
+    assert weights(tmp_path / "run")["net.norm.weight"].shape == (24,)
+
+
 def test_checkpoints_can_be_switched_off(command, tmp_path):
     command(*JOB, "run_dir=run", "trainer.enable_checkpointing=false")
     assert {file.name for file in (tmp_path / "run").iterdir()} == {"config.yaml", "metrics.csv"}

@@ -1,4 +1,6 @@
 import pytest
+import yaml
+from huggingface_hub import snapshot_download
 
 from tests.cli.support import ROOT, column, train
 
@@ -8,8 +10,19 @@ RECIPES = sorted(file.stem for file in ROOT.glob("recipes/*.yaml"))
 SHORT = ["trainer.max_steps=4", "data.val_samples=4", "data.seq_len=32", "model.prompt=null"]
 
 
+def download(recipe):
+    """Here, so that the job's output and time limit are free of it."""
+    settings = yaml.safe_load((ROOT / f"recipes/{recipe}.yaml").read_text())
+    if name := settings.get("model", {}).get("pretrained"):
+        try:
+            snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "tok*"])
+        except OSError as error:
+            pytest.skip(f"Hugging Face does not supply {name}: {error}")
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_passes_its_dry_run(tmp_path, recipe):
+    download(recipe)
     train(tmp_path, f"recipe={recipe}", "dry_run=true")
 
 
@@ -23,6 +36,7 @@ def test_a_small_recipe_learns_on_two_cpu_ranks(tmp_path, recipe):
 
 @pytest.mark.parametrize("recipe", ["distilgpt2", "smollm2_lora"])
 def test_a_pretrained_recipe_starts_from_the_pretrained_weights(tmp_path, recipe):
+    download(recipe)
     assert "on 2 CPU ranks" in train(tmp_path, f"recipe={recipe}", *SHORT, "run_dir=run").stdout
     [(_, loss)] = column(tmp_path / "run", "val/loss")
     assert loss < 7  # random weights give nearly 11

@@ -53,7 +53,7 @@ def test_data_ranks_get_different_batches_and_random_numbers(ddp):
 
 
 def test_a_signal_to_one_rank_stops_all_and_the_next_start_ends_on_ddps_weights(tmp_path, ddp):
-    stop = callback("Signal", name="SIGTERM", batch=1, rank=1)
+    stop = [*callback("Signal", name="SIGTERM", batch=1, rank=1), "strategy.async_save=true"]
     stopped = train(tmp_path, *JOB, "run_dir=run", *stop, status=128 + signal.SIGTERM)
     assert stopped.stderr.startswith("Stopped by SIGTERM after step 2.")
     assert len(stopped.stderr.splitlines()) == 1

@@ -64,6 +64,6 @@ def test_nodes_whose_plans_differ_are_refused(nodes, tmp_path):
         return ["--master-addr=node0", f"--node-rank={rank}", "--", *JOB, *[rule] * rank]
 
     first, _ = on_both(nodes, tmp_path, arguments, status=1)  # torchrun's own status
-    assert "error: sharding" in first.stderr
+    assert "error: sharding" in first.stderr, first.stderr
     assert not list(tmp_path.glob("runs/*/metrics.csv"))
     assert len(list((tmp_path / "runs").iterdir())) == 1
