@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import _local_tensor
 from torch.distributed._local_tensor import LocalTensor as LocalTensor
 from torch.distributed._local_tensor import LocalTensorMode as LocalTensorMode
 from torch.distributed._local_tensor import local_tensor_mode as local_tensor_mode
@@ -161,3 +162,42 @@ def is_faking() -> bool:
 # Checkpoints.
 
 StorageInfo = filesystem._StorageInfo
+
+
+# The dry run.
+
+
+def is_mutable(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def on_rank(value: Any, rank: int) -> Any:
+    return _local_tensor._map_to_rank_local_val(value, rank)
+
+
+def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any]) -> Any:
+    """What a dispatch mode returns for an operation that gave these results, one per rank."""
+    if returns_its_argument(op):
+        if torch.Tag.inplace_view in op.tags:
+            args[0]._sync_meta()
+        written = written_arguments(op, args, kwargs)
+        return written[0] if len(op._schema.returns) == 1 else tuple(written)
+    joined = _local_tensor._combine_rank_results(dict(enumerate(results)), None)
+    return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, joined)
+
+
+def replace_tensors_by_rank(tensor: LocalTensor, values: list[Tensor]) -> None:
+    """`tensor.data = ...`, which by itself changes only the wrapper."""
+    other = LocalTensor(dict(enumerate(values)))
+    Tensor.data.__set__(tensor, other)  # type: ignore[attr-defined]
+    tensor._local_tensors, tensor._size = other._local_tensors, other._size
+
+
+def local_all_reduce(*args: Any) -> Any:
+    return _local_tensor._c10d._local_all_reduce_(*args)
+
+
+def groups_like(group: Any) -> list[list[int]]:
+    """The sets of simulated ranks that run a collective on this group side by side."""
+    ranks, offsets, _ = _local_tensor._c10d._prepare_collective_groups(group)
+    return [[offset + rank for rank in ranks] for offset in offsets]

@@ -13,6 +13,7 @@ from shardtrain.plan.summary import fingerprint
 from shardtrain.runtime import lookup as lookup  # registers its operations
 from shardtrain.runtime.forwards import Checkpointed, Compiled, restore_forward
 from shardtrain.runtime.placing import place_buffers, place_parameter
+from shardtrain.runtime.starting import replayable, starting
 from shardtrain.runtime.tensor_parallel import sum_gradient_in_region
 from shardtrain.runtime.units import Unit, detach_units
 from shardtrain.tensor.schedule import Schedule
@@ -25,11 +26,12 @@ def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
     """Shard the module in place. If it already is, only a different plan moves any weights."""
     _check_same_plan(plan, world)
     model = vars(module).get(_ATTRIBUTE)
-    if model is None or not model.still_follows(module, plan, world):
-        for inner in module.modules():
-            _undo(inner)
-        model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
-    place_buffers(module, world)
+    with starting(module):
+        if model is None or not model.still_follows(module, plan, world):
+            for inner in module.modules():
+                _undo(inner)
+            model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
+        place_buffers(module, world)
     world.attached(Schedule).reduction.dtype = plan.options.reduce_dtype
     return model
 
@@ -39,6 +41,7 @@ class ShardedModel:
         self.plan = plan
         self.world = world
         self._parameters: list[Sharded] = []
+        self._replayable = replayable(module, world)
         self._root, *_ = [self._make_unit(module, unit) for unit in plan.units]
         for name, attribute, value in plan.divided:
             owner = module.get_submodule(name)
@@ -51,7 +54,8 @@ class ShardedModel:
 
     def _make_unit(self, module: nn.Module, plan: UnitPlan) -> Unit:
         for parameter in plan.parameters:
-            self._parameters.append(place_parameter(module, parameter, self.world))
+            replay = parameter.name in self._replayable
+            self._parameters.append(place_parameter(module, parameter, self.world, replay=replay))
             if parameter.style is not None and parameter.style.kind == "partial":
                 sum_gradient_in_region(self._parameters[-1].store)
         compiled = tuple(f"{name}." if name else "" for name in self.plan.compiled)

@@ -10,16 +10,24 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import ParameterPlan
+from shardtrain.runtime.deferred.tensor import DeferredTensor, materialize
+from shardtrain.runtime.starting import blank_part, fill_other_tensors, replayed_part
 from shardtrain.tensor.ops.autograd import unless_none
 from shardtrain.tensor.reading import whole_value
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Store, local_part
 
 
-def place_parameter(module: nn.Module, plan: ParameterPlan, world: World) -> Sharded:
+def place_parameter(
+    module: nn.Module, plan: ParameterPlan, world: World, *, replay: bool = False
+) -> Sharded:
     """Shard rank 0's values, so that ranks with different seeds start from the same weights."""
     parameter = module.get_parameter(plan.name)
-    store = Store(_local_values(parameter, plan, world), plan.layout, world, plan.name, plan)
+    if replay:
+        local = replayed_part(parameter, plan.layout, world)
+    else:
+        local = _local_values(parameter, plan, world)
+    store = Store(local, plan.layout, world, plan.name, plan)
     sharded = _convert(parameter, store)
     for name in plan.names:
         owner, _, attribute = name.rpartition(".")
@@ -30,13 +38,15 @@ def place_parameter(module: nn.Module, plan: ParameterPlan, world: World) -> Sha
 def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tensor:
     if isinstance(parameter, Sharded):
         return local_part(whole_value(parameter).to(world.device), plan.layout, world)
-    if parameter.is_meta or parameter.layout != torch.strided:
-        kind = "on the meta device" if parameter.is_meta else str(parameter.layout)
+    if parameter.layout != torch.strided:
         raise ShardingError(
-            f"{plan.name} is {kind}, but only dense tensors with values can be sharded."
+            f"{plan.name} is {parameter.layout}, but only dense tensors can be sharded."
         )
-    whole = parameter.detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
-    whole = world.broadcast(whole, "world", f"sharding {plan.name} {list(whole.shape)}").wait()
+    if parameter.is_meta:
+        return blank_part(parameter, plan.layout, world)
+    whole = materialize(parameter) if isinstance(parameter, DeferredTensor) else parameter.detach()
+    whole = whole.to(world.device, copy=True, memory_format=torch.contiguous_format)
+    whole = world.broadcast(whole, "world", "sharding the parameters").wait()
     return local_part(whole, plan.layout, world)
 
 
@@ -47,12 +57,13 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
     attributes = dict(vars(parameter))
     if isinstance(parameter, Sharded):
         later_hooks = parameter.hooks_after_reduce
-    if type(parameter) in (nn.Parameter, Sharded):
+    if type(parameter) in (nn.Parameter, Sharded, DeferredTensor):
         _torch.swap_contents(parameter, sharded)
         parameter.__class__ = Sharded
         sharded = cast(Sharded, parameter)
         vars(sharded).update(store=store, sharded_grad=None, is_parameter=False)
-        vars(sharded).pop("_is_param", None)
+        for stale in ("_is_param", *DeferredTensor.ATTRIBUTES):
+            vars(sharded).pop(stale, None)
         sharded._post_accumulate_grad_hooks = type(later_hooks or {})()
     elif isinstance(parameter, nn.Parameter) and type(parameter).__base__ is nn.Parameter:
         vars(sharded).update(attributes)
@@ -73,6 +84,7 @@ def buffer_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
 
 
 def place_buffers(module: nn.Module, world: World) -> None:
+    fill_other_tensors(module, world)
     module.to(world.device)
     placed: dict[Tensor, Tensor] = {}
     for owner, name, buffer in buffer_slots(module):

@@ -1,8 +1,10 @@
 """Real tensors that recorded operations read."""
 
+import gc
 import hashlib
 from bisect import bisect_right
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -11,7 +13,10 @@ from shardtrain._torch import version_of
 from shardtrain.errors import ShardingError
 
 _WORTH_MAPPING = 2**12  # bytes
+_WORTH_COLLECTING = 2**24
 _MAPS = Path("/proc/self/maps")
+
+_copies: "WeakSet[Constant]" = WeakSet()
 
 
 class Constant:
@@ -21,6 +26,9 @@ class Constant:
         self.file = file or (mapped_file(tensor) if tensor.nbytes >= _WORTH_MAPPING else None)
         self._tensor = tensor if self.file else tensor.detach().to("cpu", copy=True)
         self._version = version_of(self._tensor)
+        self.nbytes = tensor.nbytes
+        if not self.file:
+            _copies.add(self)
 
     @property
     def value(self) -> Tensor:
@@ -38,6 +46,12 @@ class Constant:
         raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
         digest = hashlib.sha256((raw[:256] if self.file else raw).numpy().data).hexdigest()
         return f"{layout} {digest}"
+
+
+def free_unused_copies() -> None:
+    """Histories are cycles, so what they copied outlives them until a full collection."""
+    if sum(constant.nbytes for constant in _copies) > _WORTH_COLLECTING:
+        gc.collect()
 
 
 def mapped_file(tensor: Tensor) -> str | None:

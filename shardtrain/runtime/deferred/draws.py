@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
+from shardtrain import _torch
+
 Draw = bytes | int  # the generator's whole state, or a seed
 
 EXACT_NUMBERS = 2**26  # under a second of drawing
@@ -27,6 +29,22 @@ class Draws:
         if self._left >= 0 and generator.device.type == "cpu":
             return generator.get_state().numpy().tobytes()
         return int(torch.randint(2**42, (), generator=generator, device=generator.device))
+
+
+@contextmanager
+def as_first_rank() -> Iterator[None]:
+    """Simulated ranks have a generator each, but record once: use rank 0's, and move it on."""
+    mode = _torch.local_tensor_mode()
+    states = {} if mode is None else _torch.random_states_by_rank(mode)
+    if not states:
+        yield
+        return
+    before = states[0][0]
+    torch.default_generator.set_state(before)
+    yield
+    for rank, (state, on_devices) in states.items():
+        if torch.equal(state, before):
+            states[rank] = (torch.default_generator.get_state(), on_devices)
 
 
 @contextmanager

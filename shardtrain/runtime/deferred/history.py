@@ -27,6 +27,7 @@ class Storage:
     """Memory that does not exist yet. What no step writes reads as zeros."""
 
     meta: torch.UntypedStorage
+    device: torch.device  # where an ordinary build would have put it
     draws: Draws
     born_in_context: bool
     is_weight: bool = False

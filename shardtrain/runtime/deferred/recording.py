@@ -9,7 +9,7 @@ from torch import Tensor
 from shardtrain._torch import returns_its_argument
 from shardtrain.errors import ShardingError
 from shardtrain.runtime.deferred.constants import Constant
-from shardtrain.runtime.deferred.draws import Draw, Draws
+from shardtrain.runtime.deferred.draws import Draw, Draws, as_first_rank
 from shardtrain.runtime.deferred.history import Step, Storage, View
 from shardtrain.runtime.deferred.replay import plainly, show_bytes, substitute, tensors_in
 from shardtrain.runtime.deferred.tensor import CPU, DeferredTensor, materialize, waits
@@ -48,11 +48,12 @@ def record(
     """Record an operation whose results on meta tensors are `metas`; return deferred ones."""
     inputs = [tensor.place.storage for tensor in tensors_in((args, kwargs)) if waits(tensor)]
     draws = context or inputs[0].draws
+    device = _result_device(args, kwargs)
     known = {id(storage.meta): storage for storage in inputs}
     places: list[View] = []
     for meta in tensors_in(metas):
         memory = meta.untyped_storage()
-        storage = known.setdefault(id(memory), Storage(memory, draws, context is not None))
+        storage = known.setdefault(id(memory), Storage(memory, device, draws, context is not None))
         places.append(View.like(meta, storage))
 
     created = [None if place.storage in inputs else place for place in places]
@@ -73,7 +74,7 @@ def record(
 def record_fill(tensor: DeferredTensor, fill: Callable[..., Any], kwargs: Keywords) -> None:
     """Record a Python function that overwrites a tensor with random numbers, as one step."""
     place = tensor.place
-    with plainly():
+    with plainly(), as_first_rank():
         draw = _draw(place.storage.draws, tensor.numel(), kwargs)
         if isinstance(draw, bytes):
             fill(_scratch(tensor, CPU), **kwargs)
@@ -86,7 +87,7 @@ def record_fill(tensor: DeferredTensor, fill: Callable[..., Any], kwargs: Keywor
 def record_file(raw: Tensor, file: str, context: Draws) -> DeferredTensor:
     """The bytes of a mapped file, deferred so that casts and writes cost no memory either."""
     meta = meta_of(raw)
-    place = View.like(meta, Storage(meta.untyped_storage(), context, True))
+    place = View.like(meta, Storage(meta.untyped_storage(), CPU, context, True))
     args = (Constant(raw, file=file),)
     _append(Step(func=show_bytes, args=args, kwargs={}, reads=[], results=[place]), [])
     return DeferredTensor(place)
@@ -115,10 +116,19 @@ def place_of(tensor: Tensor, draws: Draws) -> View:
         )
     with plainly():
         meta = torch.empty_like(tensor, device=META)
-        place = View.like(meta, Storage(meta.untyped_storage(), draws, False))
+        place = View.like(meta, Storage(meta.untyped_storage(), tensor.device, draws, False))
         args = (Constant(tensor),)
     _append(Step(func=aten.clone.default, args=args, kwargs={}, reads=[], results=[place]), [])
     return place
+
+
+def _result_device(args: Arguments, kwargs: Keywords) -> torch.device:
+    devices: list[torch.device] = []
+    substitute((args, kwargs), torch.device, devices.append)
+    devices += [tensor.device for tensor in tensors_in((args, kwargs)) if tensor.ndim]
+    devices += [tensor.device for tensor in tensors_in((args, kwargs))]
+    device = devices[0] if devices else CPU
+    return device if device == CPU else torch.empty(0, device=device).device  # adds its index
 
 
 def _step(
@@ -171,7 +181,9 @@ def _rehearse(func: Any, args: Arguments, kwargs: Keywords) -> None:
 
 
 def _value(tensor: Tensor) -> Tensor:
-    return materialize(tensor) if isinstance(tensor, DeferredTensor) else tensor
+    if isinstance(tensor, DeferredTensor):
+        return materialize(tensor)
+    return tensor if tensor.is_meta else tensor.cpu()
 
 
 def _scratch(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain._torch import no_dispatch_modes, no_torch_function
+from shardtrain._torch import without_modes
 from shardtrain.runtime.deferred.constants import Constant
 from shardtrain.runtime.deferred.draws import drawing_from
 from shardtrain.runtime.deferred.history import Step, Storage, View, last_write, now, steps_behind
@@ -22,7 +22,7 @@ _SOURCE_ARGUMENT = {aten.copy_.default: 1, aten._to_copy.default: 0, aten.clone.
 @contextmanager
 def plainly() -> Iterator[None]:
     """Out of reach of whatever the caller is inside: recording, simulation, a default device."""
-    with no_dispatch_modes(), no_torch_function(), torch.no_grad():
+    with without_modes(), torch.no_grad():
         yield
 
 

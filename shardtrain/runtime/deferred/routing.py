@@ -1,5 +1,6 @@
 """Decide for one operation: record it, or run it for real because it needs or hands out values."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from shardtrain._torch import in_backward, takes_device, written_arguments
 from shardtrain.errors import ShardingError
 from shardtrain.runtime.deferred.constants import mapped_file
-from shardtrain.runtime.deferred.draws import Draws
+from shardtrain.runtime.deferred.draws import Draws, as_first_rank
 from shardtrain.runtime.deferred.history import Storage, View
 from shardtrain.runtime.deferred.recording import (
     FILLS,
@@ -21,7 +22,7 @@ from shardtrain.runtime.deferred.recording import (
     record_file,
 )
 from shardtrain.runtime.deferred.replay import plainly, substitute, tensors_in
-from shardtrain.runtime.deferred.tensor import CPU, DeferredTensor, materialize, waits
+from shardtrain.runtime.deferred.tensor import DeferredTensor, materialize, waits
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter, DeferredTensor)
@@ -31,7 +32,7 @@ def route(func: Any, args: Arguments, kwargs: Keywords, context: Draws | None) -
     """Handle an operation inside a `deferred_init()` block, or on a deferred tensor after it."""
     if args and isinstance(args[0], DeferredTensor):
         if func is torch.ops.prim.device.default:
-            return CPU
+            return args[0].device
         if func is aten.detach.default:  # nn.Parameter insists that it keeps the type
             return DeferredTensor(args[0].place)
     tensors = tensors_in((args, kwargs))
@@ -39,11 +40,14 @@ def route(func: Any, args: Arguments, kwargs: Keywords, context: Draws | None) -
     if context is None:
         _prepare_use(deferred)
     if func.namespace == "aten" and all(_is_plain(tensor) for tensor in tensors):
-        with plainly():
+        random = torch.Tag.nondeterministic_seeded in func.tags
+        with plainly(), as_first_rank() if random else nullcontext():
             result = _try_recording(func, args, kwargs, tensors, context)
-        if result is not NotImplemented:
-            return result
-    return _run(func, args, kwargs) if deferred else func(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            if context is not None:  # a simulation would make one result per rank
+                return _run(func, args, kwargs)
+    return _run(func, args, kwargs)
 
 
 def _prepare_use(deferred: list[DeferredTensor]) -> None:
@@ -131,7 +135,7 @@ def _run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
     def real(tensor: DeferredTensor) -> Tensor:
         if waits(tensor) and not (aliases or unknown or id(tensor) in written):
-            return materialize(tensor)
+            return materialize(tensor, tensor.device)
         value = tensor.realize()
         if id(tensor) in written:
             stand_ins[id(value)] = value, tensor
@@ -149,6 +153,6 @@ def _follow(tensor: DeferredTensor, value: Tensor) -> None:
     storage, memory = tensor.place.storage, value.untyped_storage()
     if memory is not storage.real:
         meta = torch.UntypedStorage(memory.nbytes(), device=META)
-        storage = Storage(meta, storage.draws, storage.born_in_context, real=memory)
+        storage = Storage(meta, value.device, storage.draws, storage.born_in_context, real=memory)
     if (place := View.like(value, storage)) != tensor.place:
         tensor.move_to(place)

@@ -18,11 +18,12 @@ _NO_ADDRESS = 2**62
 
 
 class DeferredTensor(Tensor):
-    """It claims to be on the CPU: constructors skip their initialisation for meta tensors.
+    """It claims a real device: constructors skip their initialisation for meta tensors.
 
     Underneath it is a meta tensor, so that `real.data = deferred` is an error and not a crash.
     """
 
+    ATTRIBUTES = ("place", "_parameter")
     place: View
     _parameter = False
 
@@ -52,7 +53,9 @@ class DeferredTensor(Tensor):
         """Give the storage real memory for good, and return the plain tensor that shares it."""
         with plainly():
             storage = self.place.storage
-            storage.real = contents(storage)
+            if storage.real is None:
+                raw = torch.empty(0, dtype=torch.uint8).set_(contents(storage))
+                storage.real = raw.to(storage.device).untyped_storage()
             return self.place.over(storage.real)
 
     @property
@@ -76,7 +79,7 @@ class DeferredTensor(Tensor):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return CPU
+        return self.place.storage.device
 
     @property
     def is_meta(self) -> bool:  # type: ignore[override]
