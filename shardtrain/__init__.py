@@ -1,17 +1,23 @@
 """Shard an unchanged LightningModule according to a YAML config."""
 
+from shardtrain.checkpoint.export import export
+from shardtrain.dryrun.run import dry_run
 from shardtrain.errors import ShardingError
 from shardtrain.runtime.deferred import deferred_init
 from shardtrain.runtime.state import full_state_dict
 from shardtrain.runtime.units import gathered
+from shardtrain.strategy.ema import ShardedEMA
 from shardtrain.strategy.strategy import ShardedStrategy
 from shardtrain.tensor.ops.shardwise import replicated
 from shardtrain.tensor.registry import sharded_op
 
 __all__ = [
+    "ShardedEMA",
     "ShardedStrategy",
     "ShardingError",
     "deferred_init",
+    "dry_run",
+    "export",
     "full_state_dict",
     "gathered",
     "replicated",

@@ -49,6 +49,7 @@ class Background:
         self._thread = ThreadPoolExecutor(1, "shardtrain-save")
         self._last: Future[None] | None = None
         self._error: Exception | None = None
+        self.expected: dict[str, bool] = {}  # whether each path will exist once the jobs are done
 
     def submit(self, job: Callable[[Ranks], None]) -> None:
         self._last = self._thread.submit(self._run, job)

@@ -58,7 +58,7 @@ def misfits(checkpoint: str | os.PathLike[str], module: nn.Module) -> list[str]:
             stored, left_out = load_ordinary(url)[format.WEIGHTS], {}
         else:
             with Reader(url) as reader:
-                stored = reader.value(format.WEIGHTS, lambda tensor, like: tensor)
+                stored = reader.value(format.WEIGHTS)
             left_out = reader.header.get("frozen", {})
     except (ShardingError, OSError) as error:
         return [str(error)]

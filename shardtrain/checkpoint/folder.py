@@ -95,7 +95,7 @@ class Draft:
         if folder.is_local:
             _sync(folder.path)
         if folder is not self.target:
-            move_into_place(folder.path, self.target.path)
+            _move_into_place(folder.path, self.target.path)
         self._unlock()
         for name in self.target.listing().keys() - {metadata.FILE, *files}:
             if _OURS.fullmatch(name):
@@ -118,19 +118,24 @@ class Draft:
             self._lock.release()
 
 
-def remove(url: str | os.PathLike[str], *, successor: str | None = None) -> None:
-    """Links beside the checkpoint that point at it are first moved on to `successor`."""
+def remove(url: str | os.PathLike[str]) -> None:
     folder = Folder(url)
     if not folder.is_local:
         for path in (folder / metadata.FILE, folder.path):
             if folder.fs.exists(path):
                 folder.fs.rm(path, recursive=True)
     elif os.path.lexists(folder.path):
-        if successor is not None and not os.path.islink(folder.path):
-            for entry in list(os.scandir(os.path.dirname(folder.path))):
-                if entry.is_symlink() and os.path.realpath(entry) == os.path.realpath(folder.path):
-                    link(successor, entry.path)
         _delete(folder.path)
+
+
+def relink(path: str, old: str, new: str) -> None:
+    """If `path` is a link to `old`, point it at `new`."""
+    if (
+        os.path.islink(path)
+        and not os.path.islink(old)
+        and os.path.realpath(path) == os.path.realpath(old)
+    ):
+        link(new, path)
 
 
 def link(target: str, path: str) -> None:
@@ -138,10 +143,10 @@ def link(target: str, path: str) -> None:
     if target != path:
         scratch = _scratch_beside(path)
         os.symlink(os.path.relpath(target, os.path.dirname(path)), scratch)
-        move_into_place(scratch, path)
+        _move_into_place(scratch, path)
 
 
-def move_into_place(source: str, path: str) -> None:
+def _move_into_place(source: str, path: str) -> None:
     """Rename, whatever is in the way."""
     if os.path.lexists(path) and (_is_real_folder(source) or _is_real_folder(path)):
         # No one rename can do this. Between the two, the old one is found under another name.

@@ -1,7 +1,6 @@
 """Turns a checkpoint back into Lightning's dict, sharded as the module is now."""
 
 import zipfile
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +12,9 @@ from shardtrain.checkpoint import format, pickles
 from shardtrain.checkpoint.folder import Folder
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
-from shardtrain.checkpoint.tree import Path, rebuild
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import Mesh, Position
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Store, region_of
 
@@ -25,10 +23,13 @@ from shardtrain.tensor.store import Store, region_of
 class Loaded:
     checkpoint: dict[Any, Any]
     header: dict[str, Any] = field(default_factory=dict)  # empty for an ordinary file
+    # What each rank of this process kept for itself, or else only what rank 0 did.
+    kept: list[Any] = field(default_factory=list)
+    is_own: bool = False
 
 
 def load(
-    url: str, module: nn.Module, *, trusted: bool = False, skip: Collection[str] = ()
+    url: str, module: nn.Module, world: World, *, trusted: bool = False, resuming: bool = True
 ) -> Loaded:
     """A tensor that was sharded like a parameter is so again. Any other comes whole."""
     if is_ordinary(url):
@@ -46,8 +47,22 @@ def load(
         return made[id(stored)]
 
     with Reader(url, trusted=trusted) as reader:
-        keys = [key for key in reader.header["keys"] if key not in skip]
-        return Loaded({key: reader.value(key, resolve) for key in keys}, reader.header)
+        keys = [key for key in reader.header["keys"] if resuming or key != "optimizer_states"]
+        loaded = Loaded({key: reader.value(key, resolve) for key in keys}, reader.header)
+        if resuming:
+            ranks = _predecessors(Mesh(**reader.header["mesh"]), world)
+            loaded.kept = [reader.entry(format.rank_key(rank)) for rank in ranks or [0]]
+            loaded.is_own = bool(ranks)
+        return loaded
+
+
+def _predecessors(saved: Mesh, world: World) -> list[int]:
+    """The saved ranks that had the same data as those of this process, if any did."""
+    if saved.size("data") != world.mesh.size("data"):
+        return []
+    return [
+        world.mesh.data_rank(at) * saved.tensor + at.tensor % saved.tensor for at in world.positions
+    ]
 
 
 def _read_like(reader: Reader, stored: StoredTensor, like: Store) -> Sharded:

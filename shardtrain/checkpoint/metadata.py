@@ -3,6 +3,7 @@
 import io
 import pickle
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,18 @@ class StoredTensor:
     dtype: torch.dtype
     chunks: dict[Box, Extent] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_covered(self) -> bool:
+        return sum(box.numel for box in self.chunks) == prod(self.shape)
+
 
 @dataclass
 class Index:
-    """Keys of one tied weight have the same chunks."""
+    """The keys of a tied weight share one StoredTensor."""
 
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     values: dict[str, Extent] = field(default_factory=dict)
@@ -64,10 +73,13 @@ def decode(data: bytes) -> Index:
         for at, to in metadata.storage_data.items()
     }
     index = Index()
+    by_place: dict[Extent, StoredTensor] = {}
     for key, entry in metadata.state_dict_metadata.items():
         if hasattr(entry, "chunks"):
             chunks = {Box(at.offsets, at.sizes): places[key, at.offsets] for at in entry.chunks}
-            index.tensors[key] = StoredTensor(entry.size, entry.properties.dtype, chunks)
+            tensor = StoredTensor(entry.size, entry.properties.dtype, chunks)
+            first = next(iter(chunks.values()), None)
+            index.tensors[key] = by_place.setdefault(first, tensor) if first else tensor
         else:
             index.values[key] = places[key, None]
     return index

@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import io
+import os
 import pathlib
 import pickle
 import re
@@ -30,17 +31,38 @@ class UntrustedError(ShardingError):
     """Reading a value would run code that the checkpoint names."""
 
 
+def trusts(weights_only: bool | None) -> bool:
+    """As `torch.load` decides."""
+    if weights_only is None:
+        return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in (
+            "1",
+            "y",
+            "yes",
+            "true",
+        )
+    return not weights_only
+
+
 def dumps(value: Any) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
 
 
+def _allowing() -> Any:
+    already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
+    return torch.serialization.safe_globals([kind for kind in _ALLOWED if kind not in already])
+
+
+def untrusted_names(data: bytes) -> list[str]:
+    with _allowing():
+        return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+
+
 def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Any:
     """A file that is given by its path is mapped, not read."""
-    already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
     try:
-        with torch.serialization.safe_globals([kind for kind in _ALLOWED if kind not in already]):
+        with _allowing():
             mmap = isinstance(source, str)
             return torch.load(source, map_location="cpu", weights_only=not trusted, mmap=mmap)
     except pickle.UnpicklingError as error:
@@ -50,6 +72,6 @@ def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Any:
         what = named.group(1) or named.group(2) if named else "something"
         raise UntrustedError(
             f"{where} holds {what}, which is not plain data, and reading it could run any code. If"
-            " you trust the checkpoint, pass weights_only=False, or allow that class with"
-            " torch.serialization.add_safe_globals."
+            " you trust the checkpoint, pass weights_only=False (to shardtrain-export, --trust),"
+            " or allow that class with torch.serialization.add_safe_globals."
         ) from None

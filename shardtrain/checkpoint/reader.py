@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable, Iterable
-from math import prod
 from typing import IO, Any
 
 import torch
@@ -58,7 +57,7 @@ class Reader:
         try:
             index = metadata.decode(self.folder.fs.cat_file(self.folder / metadata.FILE))
             for key, tensor in index.tensors.items():
-                if sum(box.numel for box in tensor.chunks) != prod(tensor.shape):
+                if not tensor.is_covered:
                     raise ValueError(f"the pieces of {key} do not add up to its shape")
             return index
         except Exception as error:  # a damaged pickle can raise nearly anything
@@ -93,20 +92,16 @@ class Reader:
             )
         return header
 
-    def weights(self) -> dict[str, StoredTensor]:
-        prefix = f"{format.WEIGHTS}."
-        return {
-            key.removeprefix(prefix): tensor
-            for key, tensor in self.index.tensors.items()
-            if key.startswith(prefix)
-        }
-
     def entry(self, key: str) -> Any:
-        where = f"Its entry {key.removeprefix(format.value_key(''))!r}"
+        where = f"{self.url}, under {key.removeprefix(format.value_key(''))!r},"
         return self._load(self.index.values[key], where, self._trusted)
 
-    def value(self, key: Any, resolve: Callable[[StoredTensor, str | None], Any]) -> Any:
-        """A value of Lightning's dict. `resolve` gets each tensor, and the parameter it was like."""
+    def value(
+        self,
+        key: Any,
+        resolve: Callable[[StoredTensor, str | None], Any] = lambda stored, like: stored,
+    ) -> Any:
+        """A value of Lightning's dict. `resolve` gets each tensor and its parameter's name."""
 
         def visit(value: Any, path: Path) -> Any:
             stored = format.referred_key(value)

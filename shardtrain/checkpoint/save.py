@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Callable
-from math import prod
 from typing import IO, Any, Protocol, TypeVar
 
 import torch
@@ -113,7 +112,7 @@ def _commit(draft: Draft, snapshot: Snapshot, receipts: set[bytes]) -> None:
             else:
                 raise _not_on_all_ranks(key)
     for key, tensor in index.tensors.items():
-        if sum(box.numel for box in tensor.chunks) != prod(tensor.shape):
+        if not tensor.is_covered:
             raise _not_on_all_ranks(key)
     files = index.file_sizes()
     for name in files.keys() - draft.folder.listing().keys():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from torch import Tensor
 
 from shardtrain import _torch
@@ -26,6 +27,11 @@ class Snapshot:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     pieces: list[tuple[str, Box, Tensor]] = field(default_factory=list)
     values: dict[str, bytes] = field(default_factory=dict)
+
+    def untrusted_names(self) -> list[str]:
+        return sorted(
+            {name for data in self.values.values() for name in pickles.untrusted_names(data)}
+        )
 
     def detach(self) -> None:
         """Copy the pieces to the host, so that training can go on."""
@@ -77,8 +83,11 @@ class _Splitter:
     def visit(self, value: Any, path: Path) -> Any:
         if isinstance(value, Sharded):
             return self._sharded(self._key(path), value.store)
-        if isinstance(value, Container):
-            return OmegaConf.to_container(value, resolve=True)
+        if isinstance(value, Container) and str(path[0]).endswith("hyper_parameters"):
+            try:
+                return OmegaConf.to_container(value, resolve=True)
+            except OmegaConfBaseException:
+                return OmegaConf.to_container(value)
         if not isinstance(value, Tensor):
             return value
         value = self.world.split(value)[0]

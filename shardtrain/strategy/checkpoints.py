@@ -1,5 +1,6 @@
 """The part of the strategy that saves and loads."""
 
+import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,16 +11,18 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardtrain import _torch
-from shardtrain.checkpoint import find, folder, format, frozen, optimizers
+from shardtrain.checkpoint import find, folder, format, frozen, huggingface, optimizers, pickles
 from shardtrain.checkpoint.background import Background
 from shardtrain.checkpoint.load import load
 from shardtrain.checkpoint.save import save, together
-from shardtrain.checkpoint.snapshot import take_snapshot
+from shardtrain.checkpoint.snapshot import Snapshot, take_snapshot
 from shardtrain.errors import ShardingError
+from shardtrain.strategy import bookmark, model_checkpoint
 from shardtrain.strategy.ranks import MeshStrategy
 
 
@@ -37,6 +40,9 @@ class CheckpointingStrategy(MeshStrategy):
     _last_saved: str | None = None
     _initial: tuple[pl.LightningModule, frozen.Checksums] | None = None
     _left_out: Mapping[str, int] = {}  # by the checkpoint that is being loaded
+    _resumption: bookmark.Resumption | None = None
+    _final_bookmark: bookmark.Bookmark | None = None  # teardown forgets the loaders' state
+    _is_set_up = False
 
     @property
     @abstractmethod
@@ -69,23 +75,49 @@ class CheckpointingStrategy(MeshStrategy):
         # Saves of one step, such as the best and the last, queue up. Others would pile up copies.
         if trainer.global_step != self._background_step:
             self.finish_saving()
-        notes: dict[str, Any] = {"mesh": vars(world.mesh)}
-        if self._initial is not None:
-            notes["frozen"] = left_out = frozen.unchanged(self._module, world, self._initial[1])
-            kept = {k: v for k, v in checkpoint[format.WEIGHTS].items() if k not in left_out}
-            checkpoint = {**checkpoint, format.WEIGHTS: kept}
-        snapshot = together(
-            world, "preparing a checkpoint", lambda: take_snapshot(checkpoint, world, notes, {})
-        )
+        left_out = frozen.unchanged(self._module, world, self._initial[1]) if self._initial else {}
+        take = partial(self._take_snapshot, checkpoint, left_out)
+        snapshot = together(world, "preparing a checkpoint", take)
         job = partial(save, snapshot, url, self.global_rank)
-        if self._async_save and trainer.state.status == "running":
-            snapshot.detach()
+        if self._saves_in_background:
             self._background = self._background or Background(world, self._timeout)
             self._background_step = trainer.global_step
             self._background.submit(job)
+            self._background.expected[url] = True
         else:
+            self.finish_saving()
             job(world)
         self._last_saved = url
+
+    @property
+    def _saves_in_background(self) -> bool:
+        """Only while a run goes on that will wait for it."""
+        return self._async_save and self._is_set_up and not self._module.trainer.interrupted
+
+    def _take_snapshot(self, checkpoint: dict[str, Any], left_out: Mapping[str, int]) -> Snapshot:
+        module, world = self._module, self.world
+        notes = {"mesh": vars(world.mesh), "frozen": left_out}
+        if self.is_global_zero:
+            notes["transformers"] = huggingface.describe(module)
+        if left_out:
+            weights = copy.copy(checkpoint[format.WEIGHTS])
+            for name in left_out:
+                weights.pop(name, None)
+            checkpoint = {**checkpoint, format.WEIGHTS: weights}
+        snapshot = take_snapshot(checkpoint, world, notes, self._bookmark())
+        if self._last_saved is None and (names := snapshot.untrusted_names()):
+            rank_zero_warn(
+                f"The checkpoint holds {', '.join(names)}, which is not plain data, so it will"
+                " load only with weights_only=False."
+            )
+        if self._saves_in_background:
+            snapshot.detach()
+        return snapshot
+
+    def _bookmark(self) -> bookmark.Bookmark:
+        if self._resumption is not None and not self._resumption.has_begun:
+            return self._resumption.unused()
+        return self._final_bookmark or bookmark.take(self._module.trainer, self.world)
 
     def finish_saving(self) -> None:
         """Wait until every checkpoint is on the disk. Every rank must call this."""
@@ -98,6 +130,10 @@ class CheckpointingStrategy(MeshStrategy):
         if background is not None and not background.poll():
             self._background = background
 
+    def pending_checkpoints(self) -> Mapping[str, bool]:
+        """For each path that is yet to be written or removed, whether it will then exist."""
+        return {} if self._background is None else self._background.expected
+
     def _after_saves(self, change: Callable[[], None]) -> None:
         """Change files on rank 0 alone, once earlier saves have succeeded."""
         if self.is_global_zero and self._background is not None:
@@ -105,23 +141,39 @@ class CheckpointingStrategy(MeshStrategy):
         elif self.is_global_zero:
             change()
 
+    def link_checkpoint(self, filepath: str, linkpath: str) -> None:
+        self._after_saves(partial(folder.link, filepath, linkpath))
+        self.barrier("linking a checkpoint")
+
     @override
     def remove_checkpoint(self, filepath: _PATH) -> None:
-        self._after_saves(partial(folder.remove, filepath, successor=self._last_saved))
+        """No collective: ranks may disagree on what to remove, if a metric is in the names."""
+        url = os.fspath(filepath)
+        if self.lightning_module is not None and self._last_saved not in (None, url):
+            # ModelCheckpoint removes a checkpoint before it moves its `last` link away from it.
+            for callback in model_checkpoint.callbacks(self._module.trainer):
+                link = callback.last_model_path
+                self._after_saves(partial(folder.relink, link, url, str(self._last_saved)))
+        self._after_saves(partial(folder.remove, url))
+        if self._background is not None:
+            self._background.expected[url] = False
 
     @override
     def load_checkpoint(
         self, checkpoint_path: _PATH, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        module, world = self._module, self.world
+        module, trainer, world = self._module, self._module.trainer, self.world
         self.finish_saving()
-        self._shard(module.trainer)
+        self._shard(trainer)
         # Each rank has its own idea of the "best" path if the metric in it is not synchronised.
         url = world.broadcast_object(os.fspath(checkpoint_path), "choosing a checkpoint")
-        skip = () if module.trainer.state.fn == TrainerFn.FITTING else ("optimizer_states",)
-        read = partial(load, url, module, trusted=weights_only is False, skip=skip)
+        resuming, trusted = trainer.state.fn == TrainerFn.FITTING, pickles.trusts(weights_only)
+        read = partial(load, url, module, world, trusted=trusted, resuming=resuming)
         loaded = together(world, "loading a checkpoint", read)
         self._left_out = loaded.header.get("frozen", {})
+        # Lightning's tuners also load checkpoints, in the middle of a run.
+        if resuming and not self._is_set_up:
+            self._resumption = bookmark.resumption(trainer, world, loaded)
         return loaded.checkpoint
 
     @override
@@ -145,18 +197,36 @@ class CheckpointingStrategy(MeshStrategy):
             optimizers.restore(optimizer, state, self._module, self.world)
 
     @override
+    def on_train_start(self) -> None:
+        self._final_bookmark = None
+        if self._resumption is not None and not self._resumption.has_begun:
+            self._resumption.on_train_start()
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._check_on_saving()
 
     @override
     def on_train_end(self) -> None:
+        self._final_bookmark = self._bookmark()
         self.finish_saving()
 
-    def _stop_saving(self) -> None:
+    def _start_checkpointing(self, trainer: pl.Trainer) -> None:
+        self._is_set_up = True
+        model_checkpoint.attach(trainer)
+
+    def _stop_checkpointing(self) -> None:
         """For `teardown`, which may follow an exception on this rank alone."""
+        if self._resumption is not None:
+            self._resumption.end()
+        was_set_up, self._is_set_up, self._resumption = self._is_set_up, False, None
+        if was_set_up:
+            model_checkpoint.detach(self._module.trainer)
         background, self._background = self._background, None
         if background is not None and (error := background.join()):
-            raise error
+            if not self._module.trainer.interrupted:
+                raise error
+            rank_zero_warn(str(error))  # raising would hide what stopped the run
 
 
 def _misfit(problems: list[str]) -> ShardingError:

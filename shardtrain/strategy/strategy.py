@@ -26,8 +26,9 @@ from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
 from shardtrain.runtime.placing import broadcast_buffers
 from shardtrain.runtime.starting import refuse_unfilled
 from shardtrain.runtime.units import gathered
-from shardtrain.strategy import peers, signals
+from shardtrain.strategy import loaders, peers, signals
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
+from shardtrain.strategy.ema import refuse_whole_copies
 from shardtrain.tensor.schedule import Schedule
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -96,6 +97,7 @@ class ShardedStrategy(CheckpointingStrategy):
             self.setup_optimizers(trainer)
             signals.attach(trainer)
         self.setup_precision_plugin()
+        self._start_checkpointing(trainer)
 
     @override
     def _shard(self, trainer: pl.Trainer) -> None:
@@ -134,7 +136,9 @@ class ShardedStrategy(CheckpointingStrategy):
     @override
     def process_dataloader(self, dataloader: object) -> object:
         peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
-        return dataloader
+        if self._module.trainer.training:
+            return dataloader
+        return loaders.even_if_empty(dataloader, self.world)
 
     @override
     def batch_to_device(
@@ -147,6 +151,7 @@ class ShardedStrategy(CheckpointingStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        loaders.check_equal_lengths(self._module.trainer, self.world)
         self._share_buffers()
         self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
         with self._step(backward_follows=True):
@@ -233,12 +238,14 @@ class ShardedStrategy(CheckpointingStrategy):
         """Weights and process groups stay, so that `full_state_dict` works after `fit`."""
         assert self.cluster_environment is not None and self.accelerator is not None
         self._evaluation.close()
-        self._stop_saving()
         if self._world is not None:
+            if not self._module.trainer.interrupted:
+                self.barrier("teardown")  # a rank that exits sooner would look like a failed one
             self._world.guard(False)
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
         self.accelerator.teardown()
+        self._stop_checkpointing()
 
 
 StrategyRegistry.register("sharded", ShardedStrategy, "Parameters as ShardedTensors", override=True)

@@ -1,0 +1,236 @@
+"""Where in `fit` a checkpoint was saved, and going on from exactly there.
+
+Lightning guesses the place from its counters. It counts an epoch that `max_steps` cut short as
+done, opens loaders before their sampler knows the epoch, and gives every rank rank 0's loader
+state. A bookmark records the place instead, and steers the loops through their first turn.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from shardtrain.checkpoint.load import Loaded
+from shardtrain.checkpoint.tree import rebuild
+from shardtrain.comm.world import World
+from shardtrain.strategy import model_checkpoint
+
+# Plain data, of which each rank has its own. "after" is what had just ended: a "batch", a
+# "validation", a "run" that stopped inside an epoch, an "epoch", or None inside a batch.
+Bookmark = dict[str, Any]
+
+
+def take(trainer: pl.Trainer, world: World) -> Bookmark:
+    loop = trainer.fit_loop
+    loaders, fetcher = loop._combined_loader, loop._data_fetcher
+    if loaders is None or fetcher is None:
+        return {}
+    states = loaders._state_dicts()
+    # Lightning reads one batch ahead of a loader without a length, so its state is past that one.
+    ahead = getattr(fetcher, "batches", []) if len(states) == len(loaders.flattened) else None
+    after, epochs = _just_ended(trainer), loop.epoch_progress.current.processed
+    return {
+        "after": after,
+        "batches": loop.epoch_loop.batch_progress.total.ready,
+        "epoch": epochs - (after == "run"),
+        "accumulating": after in ("batch", "validation") and loop._should_accumulate(),
+        "reloaded": loop._last_train_dl_reload_epoch,
+        "loaders": states,
+        "ahead": rebuild(ahead, lambda v, path: v.clone() if isinstance(v, Tensor) else v),
+        **_generators(world),
+    }
+
+
+def _generators(world: World) -> Bookmark:
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "torch": world.random_state(),
+        "python": random.getstate(),
+        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[union-attr]
+    }
+
+
+def _just_ended(trainer: pl.Trainer) -> str | None:
+    epochs = trainer.fit_loop.epoch_progress.current
+    loop = trainer.fit_loop.epoch_loop
+    batches = loop.batch_progress.current
+    if epochs.processed >= epochs.started:
+        stopped = trainer.should_stop or trainer.global_step >= trainer.max_steps > 0
+        return (
+            "run"
+            if stopped and batches.ready and not loop._num_ready_batches_reached()
+            else "epoch"
+        )
+    if batches.ready > batches.processed:
+        return None
+    return "batch" if batches.processed > batches.completed else "validation"
+
+
+def resumption(trainer: pl.Trainer, world: World, loaded: Loaded) -> "Resumption | None":
+    if not loaded.header:
+        rank_zero_warn(
+            "Resuming without: each rank's random generators and data position, which an ordinary"
+            " checkpoint does not hold."
+        )
+    if not (loaded.kept and loaded.kept[0] and "loops" in loaded.checkpoint):
+        return None
+    resumption = Resumption(trainer, world, loaded)
+    resumption.correct(loaded.checkpoint)
+    return resumption
+
+
+class Resumption:
+    def __init__(self, trainer: pl.Trainer, world: World, loaded: Loaded) -> None:
+        self._trainer, self._world = trainer, world
+        self._bookmarks: list[Bookmark] = loaded.kept
+        self._own = loaded.is_own
+        self.bookmark = loaded.kept[0]
+        self._replaced: list[tuple[Any, str]] = []
+        self.has_begun = False
+
+    def correct(self, checkpoint: dict[str, Any]) -> None:
+        """Set the counters to one of two states: between epochs, or between batches."""
+        state, after = checkpoint["loops"]["fit_loop"], self.bookmark["after"]
+        state["state_dict"].pop("combined_loader", None)  # rank 0's
+        if after is not None:
+            done = self.bookmark["epoch"]
+            begun = done + (after != "epoch")
+            counts = {"ready": begun, "started": begun, "processed": done, "completed": done}
+            state["epoch_progress"] = {"total": counts, "current": dict(counts)}
+            for scope in ("total", "current"):
+                batches = state["epoch_loop.batch_progress"][scope]
+                batches["completed"] = batches["processed"]
+        self._tell_losses(checkpoint)
+
+    def _tell_losses(self, checkpoint: dict[str, Any]) -> None:
+        mark, losses = self.bookmark, []
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        inside_epoch = mark["after"] != "epoch" and not progress["is_last_batch"]
+        has_own_position = type(self._trainer.datamodule).__qualname__ in checkpoint  # type: ignore[attr-defined]
+        if not self._own:
+            losses.append("each rank's random generators (the number of data ranks has changed)")
+        if mark["loaders"] and not self._own:
+            losses.append("the data loaders' state (for the same reason), so samples will repeat")
+        elif inside_epoch and mark["ahead"] is None and not has_own_position:
+            losses.append(
+                "the position in the epoch's data, so samples will repeat (use torchdata's"
+                " StatefulDataLoader)"
+            )
+        if mark["after"] is None:
+            losses.append("the batch that was under way")
+        if mark["accumulating"]:
+            losses.append("the gradients accumulated since the last optimizer step")
+        if losses:
+            rank_zero_warn(f"Resuming without: {'; '.join(losses)}.")
+
+    def unused(self) -> Bookmark:
+        """The bookmark for a checkpoint that is saved before training has moved on."""
+        if self._own:
+            return self.bookmark
+        return {**self.bookmark, **_generators(self._world), "loaders": [], "ahead": None}
+
+    def on_train_start(self) -> None:
+        loop, after = self._trainer.fit_loop, self.bookmark["after"]
+        if loop.epoch_loop.batch_progress.total.ready != self.bookmark["batches"]:
+            self.has_begun = True  # the user's `on_load_checkpoint` has reset the loops
+            return
+        for callback in model_checkpoint.callbacks(self._trainer):
+            if callback._every_n_train_steps:
+                # Or it saves this step again, half-way through the next one's accumulation.
+                callback._last_global_step_saved = self._trainer.global_step
+        loop._last_train_dl_reload_epoch = self.bookmark["reloaded"]
+        if after == "epoch":
+            for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+                each.on_iteration_done()
+            self._close_epoch()
+            self._restore_generators()
+            self.has_begun = True
+        else:
+            self._once(loop.epoch_loop, "on_run_start", self._reenter_epoch)
+            if after is not None:
+                self._once(loop.epoch_loop, "reset", lambda: None)
+
+    def _reenter_epoch(self, fetcher: _DataFetcher) -> None:
+        trainer, after = self._trainer, self.bookmark["after"]
+        loop = trainer.fit_loop.epoch_loop
+        is_over = after is not None and loop.batch_progress.is_last_batch
+        if is_over:
+            self._close_epoch()
+        else:
+            self._reopen(fetcher)
+        loop.on_run_start(fetcher)
+        self._restore_generators()
+        self.has_begun = True
+        if after is None:
+            return
+        loop.on_iteration_done()
+        loop.val_loop.on_iteration_done()
+        if after == "batch" and loop._should_check_val_fx(fetcher):
+            trainer.validating = True
+            loop.val_loop.run()
+            trainer.training = True
+        if after != "run" and loop.batch_progress.current.ready and not loop._should_accumulate():
+            loop._batches_that_stepped += 1
+        if not is_over:
+            trainer.fit_loop._restarting = False  # so that plateau schedulers see this epoch
+        elif after == "batch":
+            # As in Lightning, the hooks that end an epoch do not run without any of its batches.
+            self._once(trainer.fit_loop, "on_advance_end", self._count_epoch)
+
+    def _count_epoch(self) -> None:
+        self._trainer.fit_loop.epoch_progress.increment_processed()
+        self._trainer.fit_loop.epoch_progress.increment_completed()
+
+    def _reopen(self, fetcher: _DataFetcher) -> None:
+        if self._own:
+            fetcher.combined_loader._load_state_dicts(self.bookmark["loaders"])
+        if self._own and self.bookmark["ahead"]:
+            _DataFetcher.__iter__(fetcher)  # without reading ahead
+            fetcher.batches = list(self.bookmark["ahead"])  # type: ignore[attr-defined]
+        elif self.bookmark["loaders"] or fetcher.length is not None:
+            iter(fetcher)  # again, now that the samplers know the epoch
+
+    def _close_epoch(self) -> None:
+        """Bring the loaders to the end of the saved epoch, from where the next one shuffles."""
+        loaders = self._trainer.fit_loop._combined_loader
+        if not (self._own and loaders and self.bookmark["loaders"]):
+            return
+        loaders._load_state_dicts(self.bookmark["loaders"])
+        for loader in loaders.flattened:
+            if isinstance(loader, StatefulDataLoader) and loader.next_iter_state:
+                # The state goes to its next iterator, which it would replace if finished.
+                loader.next_iter_state = {**loader.next_iter_state, "_iterator_finished": False}
+                iterator = iter(loader)
+                if not isinstance(loader.dataset, IterableDataset):
+                    next(iterator, None)  # samplers are lazy
+
+    def _restore_generators(self) -> None:
+        if not self._own:
+            return
+        world = self._world
+        states = dict(
+            zip(world.positions, (mark["torch"] for mark in self._bookmarks), strict=True)
+        )
+        on_device = self.bookmark["torch"][1] if world.device.type == "cuda" else None
+        world.set_random_state((world.each(lambda at: states[at][0]), on_device))
+        random.setstate(self.bookmark["python"])
+        np.random.set_state(self.bookmark["numpy"])
+
+    def _once(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
+        def call(*args: Any) -> None:
+            delattr(loop, name)
+            replacement(*args)
+
+        setattr(loop, name, call)
+        self._replaced.append((loop, name))
+
+    def end(self) -> None:
+        for loop, name in self._replaced:
+            vars(loop).pop(name, None)
