@@ -36,8 +36,8 @@ swap_contents = torch._C._swap_tensor_impl
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
-will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
-saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+will_run = torch._C._will_engine_execute_node
+saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
@@ -74,7 +74,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def saved_tensor_hooks_in_force() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[return-value]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def init_fake_process_group(world_size: int, rank: int = 0) -> None:
@@ -165,6 +165,8 @@ StorageInfo = filesystem._StorageInfo
 
 
 # The dry run.
+
+without_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 def is_mutable(op: Any) -> bool:

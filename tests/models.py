@@ -104,7 +104,7 @@ def conv_net():
 
 
 def gpt():
-    return GPT(vocab_size=VOCABULARY, context=8, width=24, layers=2, heads=6)
+    return GPT(vocab_size=VOCABULARY, context=8, width=24, layers=2, heads=6).net
 
 
 def gpt2(**options):

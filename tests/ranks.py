@@ -21,7 +21,7 @@ class RankError(AssertionError):
 
 
 class Ranks:
-    """`ranks(3, function, *args)` calls a module-level function on three ranks and lists the results.
+    """`ranks(3, function, *args)` lists what a module-level function returns on three ranks.
 
     The default process group is up, and Lightning takes the ranks as already launched.
     """
@@ -38,9 +38,9 @@ class Ranks:
             self._pools.pop(size).close()
             raise
 
-    def alone(self, size, function, *args, timeout=60, **kwargs):
+    def alone(self, size, function, *args, timeout=120, backend="gloo", **kwargs):
         """On processes of its own, for a test that ruins its process groups."""
-        pool = _Pool(size)
+        pool = _Pool(size, backend)
         try:
             return pool.run((function, args, kwargs), timeout)
         finally:
@@ -52,13 +52,13 @@ class Ranks:
 
 
 class _Pool:
-    def __init__(self, size):
+    def __init__(self, size, backend="gloo"):
         self._folder = tempfile.TemporaryDirectory()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (rank, size, self._store.port, self._folder.name, theirs)
+            arguments = (backend, rank, size, self._store.port, self._folder.name, theirs)
             self._processes.append(_context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             theirs.close()
@@ -90,7 +90,7 @@ class _Pool:
         self._folder.cleanup()
 
 
-def _serve(rank, size, port, folder, pipe):
+def _serve(backend, rank, size, port, folder, pipe):
     from lightning.pytorch.utilities import rank_zero_only
 
     os.chdir(folder)
@@ -101,7 +101,7 @@ def _serve(rank, size, port, folder, pipe):
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5)
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5)
     )
     while True:
         try:

@@ -15,8 +15,10 @@ from shardtrain.tensor.reading import whole_value
 from tests.training import batches
 
 
-def shard(module, sharding, world):
-    return shard_model(module, make_plan(module, load_config(sharding), world.mesh), world)
+def shard(module, sharding, world, autocast=False):
+    dtype = torch.bfloat16 if autocast else None
+    plan = make_plan(module, load_config(sharding), world.mesh, autocast_dtype=dtype)
+    return shard_model(module, plan, world)
 
 
 def assert_simulation_equals_unsharded(make_module, make_batch, sharding, size, steps=2):

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from shardtrain import ShardedStrategy, full_state_dict
+from shardtrain.comm.real import join_world
 from shardtrain.plan.config import load_config
 
 
@@ -40,6 +41,12 @@ def batches(make_batch, count=3, data_rank=None):
         return DataLoader([make_batch() for _ in range(count)], batch_size=None)
 
 
+def world_of(sharding=None):
+    return join_world(
+        load_config(sharding).resolve_mesh(dist.get_world_size()), torch.device("cpu")
+    )
+
+
 def quiet_trainer(strategy, **arguments):
     if strategy is None or isinstance(strategy, dict):
         strategy = ShardedStrategy(strategy)
@@ -68,7 +75,7 @@ def train(make_module, make_batch, strategy, *, steps=3, tensor=1, **arguments):
 
 
 def ddp_state(make_module, make_batch, **arguments):
-    """Rank 0's weights and buffers. Repeating each batch on tensor peers leaves the average alone."""
+    """Rank 0's state. Repeating each batch on tensor peers leaves the average alone."""
     module = train(make_module, make_batch, DDPStrategy(find_unused_parameters=True), **arguments)
     state = [module.state_dict()]
     dist.broadcast_object_list(state)
@@ -82,10 +89,8 @@ def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **argument
     expected = ddp_state(make_module, make_batch, tensor=tensor, **arguments)
     torch.manual_seed(0)
     initial = make_module().state_dict()
-    moved = max(
-        (initial[name].double() - value.double()).abs().max() for name, value in expected.items()
-    )
-    assert moved > 20 * atol, "the weights hardly moved, so the comparison shows nothing"
+    moved = (not torch.allclose(initial[n].to(v), v, 0, 20 * atol) for n, v in expected.items())
+    assert any(moved), "the weights hardly moved, so the comparison shows nothing"
     for sharding in shardings:
         module = train(make_module, make_batch, sharding, tensor=tensor, **arguments)
         with noting(f"with sharding {sharding}"):

@@ -69,7 +69,7 @@ class RealWorld(World):
         self._timeout = timeout
         self._made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
         self._groups = {axis: self._group(axis, "data") for axis in _AXES if mesh.size(axis) > 1}
-        hosts: list[Axis] = [axis for axis in ("world", "tensor") if mesh.size(axis) > 1]  # type: ignore[arg-type]
+        hosts: list[Axis] = [axis for axis in ("world", "tensor") if mesh.size(axis) > 1]
         self._host_groups = {
             axis: self._group(axis, "data" if self._on_gloo else "host") for axis in hosts
         }
@@ -155,7 +155,7 @@ class RealWorld(World):
 
     @override
     def agree(self, doing: str, axis: Axis = "world") -> None:
-        # Data ranks may use different weights inside a unit, so tensor peers agree among themselves.
+        # Data ranks may use different weights inside a unit: tensor peers agree among themselves.
         lockstep = self._locksteps.get("tensor" if axis == "tensor" else "world")
         if lockstep is not None:
             lockstep.step(doing)

@@ -32,15 +32,16 @@ class PerRank:
 
 
 @contextmanager
-def simulate(mesh: Mesh) -> Iterator["SimulatedWorld"]:
+def simulate(mesh: Mesh, mode: Any = None) -> Iterator["SimulatedWorld"]:
     """Play every rank of `mesh`. No mode or process group is left behind."""
     if dist.is_initialized():
         raise ShardingError(
-            "Ranks cannot be simulated in a process that has a process group. Simulate before training starts, or in a process of its own."
+            "Ranks cannot be simulated in a process that has a process group. Simulate before"
+            " training starts, or in a process of its own."
         )
     _torch.init_fake_process_group(mesh.size())
     try:
-        with _torch.LocalTensorMode(mesh.size()) as mode:
+        with mode or _torch.LocalTensorMode(mesh.size()) as mode:
             world = SimulatedWorld(mesh, mode)
             with _every_ranks_random_state(world):
                 yield world
@@ -65,11 +66,18 @@ def _every_ranks_random_state(world: World) -> Iterator[None]:
         else:
             set_state(new_state)
 
+    def seed_all(seed: int) -> torch.Generator:
+        with _torch.without_modes():  # or the mode would take `get_all`'s result for one state
+            return manual_seed(seed)
+
+    manual_seed = torch.manual_seed
+    torch.manual_seed = torch.random.manual_seed = seed_all
     torch.get_rng_state, torch.set_rng_state = get_all, set_all
     try:
         yield
     finally:
         torch.get_rng_state, torch.set_rng_state = get_state, set_state
+        torch.manual_seed = torch.random.manual_seed = manual_seed
 
 
 class SimulatedWorld(World):
@@ -167,7 +175,8 @@ class SimulatedWorld(World):
         """`collective` maps the lists of one group's arguments to the list of its results."""
         if axis not in self._groups:
             self._groups[axis] = self.mesh.groups(axis)
-        by_rank, results = [self.split(arg) for arg in args], {}
+        by_rank = [self.split(arg) for arg in args]
+        results: dict[int, Any] = {}
         with _torch.without_modes(), torch.no_grad():
             for group in self._groups[axis]:
                 own = ([values[rank] for rank in group] for values in by_rank)

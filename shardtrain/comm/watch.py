@@ -157,7 +157,8 @@ class Watch:
         cause = str(error).splitlines()[0]
         raise OutOfStepError(
             verdict
-            or f"Rank {self._rank} lost contact with another rank, which has probably failed or been killed: {cause}"
+            or f"Rank {self._rank} lost contact with another rank, which has probably failed"
+            f" or been killed: {cause}"
         ) from None
 
     def _verdict(self) -> str | None:

@@ -112,11 +112,8 @@ class World(ABC):
         """Join the members' 1-D tensors. Alone on the axis, this returns `local` itself."""
         if self.mesh.size(axis) == 1:
             return Pending.done(local)
-        total = (
-            sum(self.split(sizes)[0])
-            if sizes is not None
-            else self._numel(local) * self.mesh.size(axis)
-        )
+        own = self.split(sizes)[0]
+        total = self._numel(local) * self.mesh.size(axis) if own is None else sum(own)
         self._begin("all_gather", axis, doing, total * local.element_size())
         return self._all_gather(local, axis, sizes)
 

@@ -15,7 +15,7 @@ from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
 from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
 from shardtrain.plan.rules import Rule, Spec
 from shardtrain.plan.styles import Split, plan_styles
-from shardtrain.plan.units import find_units, select_modules
+from shardtrain.plan.units import find_units, merge_small, select_modules
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision, which vectorised kernels want
 
@@ -44,7 +44,8 @@ def make_plan(
     slices = {weight: _slices(weight, cuts.get(weight)) for weight in model.weights}
     rounded = {w: autocast_dtype if _is_rounded(model, w) else None for w in model.weights}
 
-    units = find_units(model, config.units)
+    blocks = find_units(model, config.units)
+    units = merge_small(blocks) if config.units is None else {(n,): w for n, w in blocks.items()}
     placements = place(rules, slices, mesh.shard)
     buffers = count()
     for weights in units.values():
@@ -62,14 +63,14 @@ def make_plan(
     return Plan(
         mesh=mesh,
         units=tuple(
-            UnitPlan(modules=(name,), parameters=tuple(plans[weight] for weight in weights))
-            for name, weights in units.items()
+            UnitPlan(modules=names, parameters=tuple(plans[weight] for weight in weights))
+            for names, weights in units.items()
         ),
         options=config.options,
         checkpointed=select_modules(
-            model, "sharding.activation_checkpointing", config.activation_checkpointing, units
+            model, "sharding.activation_checkpointing", config.activation_checkpointing, blocks
         ),
-        compiled=select_modules(model, "sharding.compile", config.compile, units),
+        compiled=select_modules(model, "sharding.compile", config.compile, blocks),
         divided=divided,
     )
 

@@ -9,7 +9,7 @@ from torch import nn
 from shardtrain.errors import ConfigError
 from shardtrain.plan.claims import Claim
 from shardtrain.plan.layout import Shape
-from shardtrain.plan.model import Model, parent
+from shardtrain.plan.model import Model, is_conv1d, parent
 from shardtrain.plan.values import divisors, suggestion
 
 Divided = tuple[tuple[str, str, int], ...]
@@ -84,6 +84,9 @@ def check_width(layer: Layer, tensor: int) -> None:
 def divided_attributes(model: Model, layers: Iterable[Layer], tensor: int) -> Divided:
     divided = {}
     for layer in layers:
+        if layer.is_column and layer.is_paired and is_conv1d(model.modules[layer.name]):
+            # Conv1D shapes its output by this attribute, where Linear follows the weight.
+            divided[model.first_name(layer.name), "nf"] = layer.width // tensor
         key, owner = f"{layer.claim.key}.divide", layer.parent or "the model"
         for name in layer.claim.parallel.divide:
             known = integer_attributes(model.modules[layer.parent])

@@ -38,7 +38,9 @@ def rows(plan: Plan) -> list[Row]:
     folded: dict[Row, list[tuple[str, ParameterPlan]]] = {}
     for unit in plan.units:
         for parameter in unit.parameters:
-            folded.setdefault(_pattern(unit.name, parameter), []).append((unit.name, parameter))
+            inside = (name for name in unit.modules if parameter.name.startswith(f"{name}."))
+            block = next(inside, unit.name)  # a merged unit has several
+            folded.setdefault(_pattern(block, parameter), []).append((block, parameter))
     holders: dict[int, set[int]] = {}
     return [_row(pattern, members, plan.mesh, holders) for pattern, members in folded.items()]
 

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from math import prod
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -15,6 +17,8 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 # Ranks may run different experts but must enter the same units. Only names tell them from layers.
 _ROUTER = re.compile("rout|^gate$|gating", re.IGNORECASE)
 _STACK = re.compile("layer|block|stage|^h$", re.IGNORECASE)
+_WORTH_A_COLLECTIVE = 4 * 2**20  # bytes
+_FEWEST_UNITS = 4  # per list of blocks, so that most of a model is never whole
 
 
 def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[Weight]]:
@@ -26,6 +30,19 @@ def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[We
         shared = (up for up in first if up in units and all(up in other for other in others))
         units[next(shared)].append(weight)
     return {name: weights for name, weights in units.items() if weights or name == ROOT}
+
+
+def merge_small(units: dict[str, list[Weight]]) -> dict[tuple[str, ...], list[Weight]]:
+    """Join neighbouring blocks whose collectives would cost more in latency than in traffic."""
+    merged: dict[tuple[str, ...], list[Weight]] = {(ROOT,): units[ROOT]}
+    for _, names in groupby((name for name in units if name != ROOT), parent):
+        blocks = list(names)
+        largest = max(sum(prod(w.shape) * w.dtype.itemsize for w in units[name]) for name in blocks)
+        size = max(min(_WORTH_A_COLLECTIVE // max(largest, 1), len(blocks) // _FEWEST_UNITS), 1)
+        for start in range(0, len(blocks), size):
+            run = tuple(blocks[start : start + size])
+            merged[run] = [weight for name in run for weight in units[name]]
+    return merged
 
 
 def select_modules(

@@ -57,7 +57,7 @@ class _Fetch(torch.autograd.Function):
         return cast(Tensor, world.each(lambda at, rows, order: rows[order], rows, order))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         store, (order, asked, sent, received) = ctx.table.store, ctx.route
         if not _torch.accumulates_everywhere():
             raise ShardingError(

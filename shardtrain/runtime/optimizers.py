@@ -52,7 +52,8 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
     for kind, reason in _REFUSED.items():
         if isinstance(optimizer, kind):
             raise ShardingError(
-                f"{type(optimizer).__name__} cannot train a sharded model: it {reason}. Use another optimizer, such as AdamW."
+                f"{type(optimizer).__name__} cannot train a sharded model: it {reason}."
+                " Use another optimizer, such as AdamW."
             )
     _parameters(optimizer)
     update = type(optimizer).step
@@ -86,10 +87,10 @@ def _parameters(optimizer: Optimizer) -> list[Sharded]:
     ]
     if strays:
         raise ShardingError(
-            f"{type(optimizer).__name__} holds {len(strays)} stale or foreign tensors that are not the"
-            f" sharded module's parameters, so they would not train as one: {', '.join(strays[:5])}."
-            " Create parameters before the Trainer starts, and take them from self.parameters()"
-            " inside configure_optimizers."
+            f"{type(optimizer).__name__} holds {len(strays)} stale or foreign tensors that are"
+            " not the sharded module's parameters, so ranks would train them apart:"
+            f" {', '.join(strays[:5])}. Create parameters before the Trainer starts, and take them"
+            " from self.parameters() inside configure_optimizers."
         )
     return parameters
 

@@ -1,7 +1,8 @@
 """Turns a module's parameters into sharded ones, one at a time."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,8 +53,10 @@ def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tenso
 
 def _convert(parameter: Tensor, store: Store) -> Sharded:
     """Change the object itself where possible, so that lists made in `__init__` stay good."""
-    sharded = Sharded(store).requires_grad_(parameter.requires_grad)
-    hooks, later_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    sharded = Sharded(store)
+    sharded.requires_grad_(parameter.requires_grad)
+    hooks = parameter._backward_hooks
+    later_hooks: Any = parameter._post_accumulate_grad_hooks
     attributes = dict(vars(parameter))
     if isinstance(parameter, Sharded):
         later_hooks = parameter.hooks_after_reduce
@@ -64,11 +67,11 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
         vars(sharded).update(store=store, sharded_grad=None, is_parameter=False)
         for stale in ("_is_param", *DeferredTensor.ATTRIBUTES):
             vars(sharded).pop(stale, None)
-        sharded._post_accumulate_grad_hooks = type(later_hooks or {})()
+        sharded._post_accumulate_grad_hooks = OrderedDict()
     elif isinstance(parameter, nn.Parameter) and type(parameter).__base__ is nn.Parameter:
         vars(sharded).update(attributes)
     sharded._is_param = True
-    sharded.hooks_after_reduce = later_hooks or None  # type: ignore[assignment]
+    sharded.hooks_after_reduce = later_hooks or None
     if hooks:
         for key, hook in hooks.items():
             hooks[key] = unless_none(hook)

@@ -89,11 +89,11 @@ class _Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
         return _Hook(copy.deepcopy(self.unit, memo), copy.deepcopy(self.module, memo))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def enter(self, module: nn.Module, args: Any) -> None:
         self.unit.enter()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self.unit.leave(output)
 

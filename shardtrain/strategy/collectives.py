@@ -49,7 +49,7 @@ class _AllGather(torch.autograd.Function):
         return joined.view(world.mesh.size("data"), *tensor.shape).to(tensor.device, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         flat = gradient.to(ctx.world.device, copy=True, memory_format=torch.contiguous_format).view(
             -1
         )

@@ -69,7 +69,7 @@ def seed_workers_by_data_rank(loader: Any, data_rank: int) -> None:
 
 
 def count_samples_once(holders: Iterable[Any], tensor_size: int) -> None:
-    """Make the torchmetrics that these modules and callbacks hold listen to one peer of each set."""
+    """Make these modules' and callbacks' torchmetrics listen to one peer of each set."""
     modules = [
         value
         for holder in holders

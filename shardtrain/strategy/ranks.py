@@ -72,7 +72,8 @@ class MeshStrategy(ParallelStrategy):
                 self.node_rank * self.num_processes + self.local_rank
             )
             self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
-        rank_zero_only.rank = fabric_rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        fabric_rank_zero_only.rank = self.global_rank
 
     @override
     def _configure_launcher(self) -> None:
@@ -95,16 +96,17 @@ class MeshStrategy(ParallelStrategy):
         device = self.root_device
         if device.type not in ("cpu", "cuda"):
             raise ConfigError(
-                f"trainer.accelerator: sharding runs on cpu or cuda, not {device.type}. Set one of those."
+                f"trainer.accelerator: sharding runs on cpu or cuda, not {device.type}."
+                " Set one of those."
             )
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
         options: dict[str, Any] = {"device_id": device} if backend == "nccl" else {}
         _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout, **options)
         if dist.get_world_size() != self.world_size:
             raise ConfigError(
-                f"trainer.devices: this Trainer has {self.world_size} ranks, but the process already"
-                f" belongs to a group of {dist.get_world_size()}. Use the same devices and num_nodes"
-                " for every Trainer in one script."
+                f"trainer.devices: this Trainer has {self.world_size} ranks, but the process"
+                f" already belongs to a group of {dist.get_world_size()}. Use the same devices and"
+                " num_nodes for every Trainer in one script."
             )
         native = self.config.options.collectives == "native"
         return join_world(self.mesh, device, native=native, timeout=self._timeout)
@@ -145,6 +147,7 @@ def _as_timedelta(timeout: timedelta | float) -> timedelta:
         timeout = timedelta(seconds=timeout)
     if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
         raise ConfigError(
-            f"strategy.timeout: {timeout!r} is not a time. Give a positive number of seconds, or a timedelta."
+            f"strategy.timeout: {timeout!r} is not a time. Give a positive number of seconds,"
+            " or a timedelta."
         )
     return timeout

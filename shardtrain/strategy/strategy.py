@@ -37,6 +37,16 @@ _UNVERIFIED = (
 )
 
 
+class _NoLoss:
+    """Lightning refuses None from several ranks, as it cannot know that all of them skip the step.
+
+    It then divides the loss by the accumulation count, and takes None from there as on one device.
+    """
+
+    def __truediv__(self, count: int) -> None:
+        return None
+
+
 class ShardedStrategy(CheckpointingStrategy):
     """Trains an unchanged LightningModule with its parameters sharded, to DDP's numbers.
 
@@ -155,7 +165,11 @@ class ShardedStrategy(CheckpointingStrategy):
         self._share_buffers()
         self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
         with self._step(backward_follows=True):
-            return super().training_step(*args, **kwargs)
+            output = super().training_step(*args, **kwargs)
+        if output is None and self._module.automatic_optimization:
+            self.barrier("after training_step returned None")
+            return {"loss": _NoLoss()}
+        return output
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:

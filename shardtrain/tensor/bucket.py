@@ -18,7 +18,7 @@ def kind_of(tensor: Sharded) -> Hashable:
     placement = store.layout.placement
     if isinstance(placement, Flat):
         return placement.buffer, placement.chunk  # the plan has sorted these by kind
-    gather_dtype = store.plan and store.plan.gather_dtype
+    gather_dtype = store.plan.gather_dtype if store.plan else None
     return (
         type(placement),
         store.layout.cut is None,

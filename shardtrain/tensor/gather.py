@@ -17,9 +17,9 @@ from shardtrain.tensor.sharded import Sharded
 
 # Under autocast these round their weights, on CPU and CUDA alike.
 _ROUNDING: set[Function] = {
-    F.linear, F.multi_head_attention_forward, torch.addmm, Tensor.addmm, torch.matmul, Tensor.matmul,
-    torch.mm, Tensor.mm, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d,
-    F.conv_transpose3d,
+    F.linear, F.multi_head_attention_forward, torch.addmm, Tensor.addmm, torch.matmul,
+    Tensor.matmul, torch.mm, Tensor.mm, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d,
+    F.conv_transpose2d, F.conv_transpose3d,
 }  # fmt: skip
 _RANDOM_FILLS = {
     "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_", "log_normal_",
@@ -34,7 +34,7 @@ class WeightView:
     read: Read
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Sharded in types:
             return NotImplemented
@@ -53,44 +53,55 @@ def _view_type(tensor_type: type) -> type:
     return type("WeightView", (WeightView, tensor_type), {"__slots__": ()})
 
 
+class _Reader:
+    """Not a closure: a recursive one would hold the weights until the next garbage collection."""
+
+    __slots__ = ("found_views", "may_round", "reads", "sliced")
+
+    def __init__(self, may_round: bool, sliced: bool) -> None:
+        self.may_round, self.sliced = may_round, sliced
+        self.reads: dict[int, Read] = {}
+        self.found_views = False
+
+    def whole(self, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is Tensor or argument is None:
+            return argument
+        if kind is Sharded:
+            if (read := self.reads.get(id(argument))) is None:
+                device = argument.store.world.device.type
+                may_round = self.may_round and torch.is_autocast_enabled(device)
+                read = Read(argument, may_round=may_round, sliced=self.sliced)
+                self.reads[id(argument)] = read
+            return read.tensor
+        if isinstance(argument, WeightView):
+            argument.read.refresh()
+            self.reads[id(argument.read)] = argument.read
+            self.found_views = True
+        elif isinstance(argument, list | tuple) and kind is not torch.Size:
+            items = [self.whole(item) for item in argument]
+            if any(new is not old for new, old in zip(items, argument, strict=True)):
+                return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        elif kind is dict:
+            return {key: self.whole(item) for key, item in argument.items()}
+        return argument
+
+
 def call_gathered(
     func: Function, args: Args, kwargs: Kwargs, *, sliced: bool = False, may_round: bool = False
 ) -> Any:
     """With `sliced`, `func` gets this tensor rank's slices instead of whole values."""
-    reads: dict[int, Read] = {}
-    may_round = may_round or func in _ROUNDING
-
-    def whole(argument: Any) -> Any:
-        kind = type(argument)
-        if kind is Sharded:
-            if (read := reads.get(id(argument))) is None:
-                rounding = may_round and torch.is_autocast_enabled(argument.store.world.device.type)
-                read = reads[id(argument)] = Read(argument, may_round=rounding, sliced=sliced)
-            return read.tensor
-        if kind is Tensor:
-            return argument
-        if isinstance(argument, WeightView):
-            argument.read.refresh()
-            reads[id(argument.read)] = argument.read
-            views.append(argument)
-        elif isinstance(argument, list | tuple) and kind is not torch.Size:
-            items = [whole(item) for item in argument]
-            if any(new is not old for new, old in zip(items, argument, strict=True)):
-                return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        elif kind is dict:
-            return {key: whole(item) for key, item in argument.items()}
-        return argument
-
-    views: list[WeightView] = []
-    args = tuple([whole(argument) for argument in args])
-    kwargs = kwargs and whole(kwargs)
-    if not reads:
+    reader = _Reader(may_round or func in _ROUNDING, sliced)
+    args = tuple([reader.whole(argument) for argument in args])
+    kwargs = kwargs and reader.whole(kwargs)
+    found = list(reader.reads.values())
+    if not found:
         raise ShardingError(
-            f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict. Pass it in one of those."
+            f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict."
+            " Pass it in one of those."
         )
-    found = list(reads.values())
     with saving_by_reference(found):
-        if views:
+        if reader.found_views:
             with _torch.without_subclass_handlers():
                 result = func(*args, **kwargs)
         else:
@@ -146,10 +157,8 @@ def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
         return Sharded(args[0].store)
     leaves, structure = _torch.tree_flatten((args, kwargs))
-    if (
-        (func._schema.is_mutable
-        and isinstance(args[0], Sharded))
-        or isinstance(kwargs.get("out"), Sharded)
+    if (func._schema.is_mutable and isinstance(args[0], Sharded)) or isinstance(
+        kwargs.get("out"), Sharded
     ):
         raise ShardingError(
             f"{func} was called from C++ to write a sharded tensor. Call it from Python."

@@ -67,7 +67,8 @@ class Read:
         if recording and source.lost_history:
             raise ShardingError(
                 f"{store.name} was written in place from a tensor that requires a gradient, which"
-                " cannot flow through shards. Write it under torch.no_grad(), or compute out of place."
+                " cannot flow through shards. Write it under torch.no_grad(), or compute"
+                " out of place."
             )
         with _torch.without_subclass_handlers():
             recording = recording and source.requires_grad

@@ -3,7 +3,7 @@
 Every decision follows from events that the ranks have agreed on, so all ranks decide alike.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from weakref import WeakValueDictionary
@@ -55,14 +55,14 @@ class Schedule:
     def _enter_forward(self, group: Group) -> None:
         if not self.running:
             self.reset()
-        rounded = torch.is_autocast_enabled(self.world.device.type)
         if group is not self._last or group not in self._held:
             self.world.agree(f"entering {group.name}")
         if group is not self._last:
             if self._last is not None:
                 self._last.after = group
             group.before, self._last = self._last, group
-        group.outer, group.wants_rounded = (self.running or [None])[-1], rounded
+        group.outer = self.running[-1] if self.running else None
+        group.wants_rounded = torch.is_autocast_enabled(self.world.device.type)
         if group.keep_for_backward and torch.is_grad_enabled():
             self._kept.add(group)
         self._hold([*self.running, group, group.after])
@@ -77,7 +77,7 @@ class Schedule:
             self._last.after = None
         if not backward_follows:
             self._kept.clear()
-        self._hold([group, self._last] if backward_follows else [], fetch=False)
+        self._hold([], spare=[group, self._last] if backward_follows else [])
 
     def enter_backward(self, group: Group) -> None:
         self.open_backward()
@@ -85,12 +85,12 @@ class Schedule:
             return
         chain = list(_outermost_first(group))
         for depth, member in enumerate(chain, 1):
-            # One at a time, as ranks need not all use an outer unit's weights before an inner one's.
+            # One at a time: not every rank uses an outer unit's weights before an inner one's.
             if member is group or member not in self._entered:
                 self.world.agree(f"entering the backward of {member.name}")
                 self._entered.add(member)
                 self._kept.discard(member)
-                self._hold([*self.running, *chain[:depth], member.before])
+                self._hold([*self.running, *chain[:depth], member.before], spare=chain)
 
     def leave_backward(self, group: Group) -> None:
         """All gradients of one forward of this group have arrived."""
@@ -108,6 +108,8 @@ class Schedule:
         # A backward inside this one, as reentrant checkpointing makes, ends with it.
         if not self._backward_open:
             self._backward_open = True
+            if self._last is not None:
+                self._kept.add(self._last)  # still whole, and next after the root's last layers
             self._drop_visits()
             _torch.after_backward(self._close_backward)
 
@@ -135,7 +137,7 @@ class Schedule:
     def release_idle(self) -> None:
         self._kept.clear()
         self._last = None
-        self._hold([*self.running], fetch=False)
+        self._hold([], spare=self.running)
 
     def reset(self) -> None:
         """Start afresh, also after a backward that raised."""
@@ -158,15 +160,16 @@ class Schedule:
             self._held.remove(group)
             group.release()
 
-    def _hold(self, wanted: list[Group | None], *, fetch: bool = True) -> None:
+    def _hold(self, wanted: Sequence[Group | None], spare: Sequence[Group | None] = ()) -> None:
+        """Gather what is wanted, in that order, after freeing all else that is not spared."""
         held = []
         for group in self._held:
-            if group in wanted or group.pins or group in self._kept:
+            if group in wanted or group in spare or group.pins or group in self._kept:
                 held.append(group)
             else:
                 group.release()
         self._held = held
-        for next_group in wanted if fetch else ():
+        for next_group in wanted:
             if next_group is not None and not next_group.pins:
                 if next_group not in held:
                     held.append(next_group)

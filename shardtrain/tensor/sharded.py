@@ -42,7 +42,7 @@ class Sharded(_torch.ShardedTensor):
         pass
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (handler := registry.users_handler(func)) is not None:
@@ -91,9 +91,9 @@ class Sharded(_torch.ShardedTensor):
                 for region in store.layout.regions(at)
             ]
 
-    _sharding_spec = property(sharding_spec)  # type: ignore[assignment]
-    _metadata = property(metadata)  # type: ignore[assignment]
-    _local_shards = property(local_shards)  # type: ignore[assignment]
+    _sharding_spec = property(sharding_spec)
+    _metadata = property(metadata)
+    _local_shards = property(local_shards)
     _process_group = property(lambda self: self.store.world.process_group)
     _init_rrefs = False
 
@@ -101,9 +101,9 @@ class Sharded(_torch.ShardedTensor):
     to = Tensor.to  # type: ignore[assignment]
     cpu = Tensor.cpu  # type: ignore[assignment]
     cuda = Tensor.cuda  # type: ignore[assignment]
-    is_pinned = Tensor.is_pinned  # type: ignore[assignment]
+    is_pinned = Tensor.is_pinned
 
-    def gather(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
         """`Tensor.gather(dim, index)`, or else `ShardedTensor.gather(dst, out)`."""
         index = args[1] if len(args) > 1 else kwargs.get("index")
         if isinstance(index, Tensor) and not index.is_floating_point():
@@ -121,7 +121,8 @@ class Sharded(_torch.ShardedTensor):
             f"{shard.metadata.shard_sizes} at {shard.metadata.shard_offsets}"
             for shard in self.local_shards()
         ]
-        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, held here: {', '.join(held) or 'nothing'})"
+        here = ", ".join(held) or "nothing"
+        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, held here: {here})"
 
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)

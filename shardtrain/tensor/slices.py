@@ -62,7 +62,7 @@ class _Join(torch.autograd.Function):
         return cast(Tensor, world.each(arrange, tensor, joined))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return take_slice(gradient, *ctx.how), None, None, None, None
 
 
@@ -79,7 +79,7 @@ class _Take(torch.autograd.Function):
         return cast(Tensor, world.each(take, tensor))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return join_slices(gradient, *ctx.how), None, None, None, None
 
 
@@ -91,7 +91,7 @@ class _Sum(torch.autograd.Function):
         return world.all_reduce(total, "tensor", f"summing {name}").wait()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return share(gradient, *ctx.how), None, None
 
 
@@ -102,5 +102,5 @@ class _Share(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return sum_parts(gradient, *ctx.how), None, None

@@ -72,7 +72,7 @@ class _Reduce(torch.autograd.Function):
         return torch.empty_like(anchor)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> Any:
         ctx.schedule.leave_backward(ctx.group)
         return None, None, None
 
@@ -130,7 +130,7 @@ class _Tie(torch.autograd.Function):
         return output.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return gradient, ctx.nothing
 
 
@@ -140,7 +140,7 @@ class _StandFor(torch.autograd.Function):
         return value[0].view_as(value[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return gradient, None
 
 

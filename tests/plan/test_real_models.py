@@ -45,8 +45,6 @@ def cut_copy(model, plan, rank):
             rows.append(name)
             if rank and layer.bias is not None:
                 layer.bias.zero_()
-        elif hasattr(layer, "nf"):
-            layer.nf = cut.length(rank)
     for name, attribute, value in plan.divided:
         setattr(model.get_submodule(name), attribute, value)
     return model, rows

@@ -114,3 +114,18 @@ def test_a_glob_that_matches_no_module_shows_near_names(key):
 def test_checkpointing_each_unit_is_refused_when_there_is_none():
     message = refusal(nn.Linear(2, 2), activation_checkpointing=True)
     assert message.startswith("sharding.activation_checkpointing: ")
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "units", "expected"),
+    [(7, 8, "auto", 1), (13, 8, "auto", 3), (12, 724, "auto", 1), (12, 8, "blocks.*", 1)],
+)
+def test_only_many_small_automatic_units_are_merged(depth, width, units, expected):
+    blocks = nn.ModuleList(
+        Block(up=nn.Linear(width, 2 * width, device="meta")) for _ in range(depth)
+    )
+    plan = plan_of(Node(blocks=blocks), units=units, activation_checkpointing=True)
+    assert len(plan.units[1].modules) == expected
+    names = tuple(f"blocks.{number}" for number in range(depth))
+    assert tuple(name for unit in plan.units[1:] for name in unit.modules) == names
+    assert plan.checkpointed == names

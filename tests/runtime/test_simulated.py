@@ -17,7 +17,9 @@ def test_eight_simulated_ranks_train_like_the_unsharded_model(name):
 
 def test_recomputed_dropout_is_each_simulated_ranks_own():
     case = CASES["transformer"]
-    assert_simulation_equals_unsharded(case.module, case.batch, {"activation_checkpointing": True}, 2)
+    assert_simulation_equals_unsharded(
+        case.module, case.batch, {"activation_checkpointing": True}, 2
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -25,14 +25,15 @@ def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 @register(*setters("grad _grad"), Tensor.grad.__delete__)  # type: ignore[union-attr]
 def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
-    tensor, gradient = (*args, None)[:2]
+    tensor, gradient = args[0], args[1] if len(args) > 1 else None
     if not isinstance(tensor, Sharded):
-        tensor.grad = whole_value(gradient).clone()
+        tensor.grad = whole_value(args[1]).clone()
         return
     if gradient is not None:
         if gradient.dtype != tensor.dtype:
             raise RuntimeError(
-                f"Cannot assign a gradient of {gradient.dtype} to {tensor.store.name}, which is {tensor.dtype}."
+                f"Cannot assign a gradient of {gradient.dtype} to {tensor.store.name},"
+                f" which is {tensor.dtype}."
             )
         store = _in_layout(gradient, tensor.store)
         gradient = gradient if getattr(gradient, "store", None) is store else Sharded(store)
@@ -44,7 +45,7 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
 
 @register(*setters("data"))
 def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
-    """As in torch, aliases taken earlier keep the old values, so swapping weights in and out works."""
+    """As in torch, earlier aliases keep the old values, so swapping weights in and out works."""
     tensor, value = args
     if not isinstance(tensor, Sharded):
         tensor.data = whole_value(value).clone()

@@ -67,7 +67,21 @@ def _register_cast(func: Function) -> None:
     )
 
 
-for _name in ["to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool", "contiguous"]:
+for _name in [
+    "to",
+    "type",
+    "type_as",
+    "cpu",
+    "cuda",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "int",
+    "long",
+    "bool",
+    "contiguous",
+]:
     _register_cast(getattr(Tensor, _name))
 
 
@@ -86,7 +100,8 @@ def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> Any:
 @register(Tensor.__deepcopy__)
 def _deepcopy(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
     original: Sharded = args[0]
-    copy = Sharded(copy_of(original.store)).requires_grad_(original.requires_grad)
+    copy = Sharded(copy_of(original.store))
+    copy.requires_grad_(original.requires_grad)
     copy._is_param = original.is_parameter
     return copy
 

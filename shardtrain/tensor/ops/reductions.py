@@ -36,10 +36,14 @@ def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
     def partials(at: Position, locals_: list[Tensor]) -> Tensor:
         neutral = torch.full((), reducer.neutral, dtype=dtype, device=first.device)
         at = at._replace(replicate=0)
-        return torch.stack([
-            reducer.of_shard(local.to(dtype)).to(dtype) if len(local) and store.layout.is_first_copy(at) else neutral
-            for store, local in zip(stores, locals_, strict=True)
-        ]).to(world.device)  # fmt: skip
+        return torch.stack(
+            [
+                reducer.of_shard(local.to(dtype)).to(dtype)
+                if len(local) and store.layout.is_first_copy(at)
+                else neutral
+                for store, local in zip(stores, locals_, strict=True)
+            ]
+        ).to(world.device)
 
     what = stores[0].name if len(stores) == 1 else f"{len(stores)} tensors"
     own = world.each(partials, [store.local for store in stores])

@@ -1,0 +1,195 @@
+"""One transformers Llama, trained through Lightning's Trainer by each contender."""
+
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from itertools import pairwise
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+import transformers
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from shardtrain import ShardedStrategy
+
+VOCABULARY, BATCH = 4096, 2
+COLUMNS = [
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+]
+ROWS = ["self_attn.o_proj", "mlp.down_proj"]
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    tokens: int
+
+    def __str__(self):
+        return f"width {self.width}, {self.layers} layers, {self.tokens} tokens"
+
+
+class Llama(pl.LightningModule):
+    def __init__(self, size):
+        super().__init__()
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=size.width,
+            intermediate_size=int(2.75 * size.width),
+            num_hidden_layers=size.layers,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            use_cache=False,
+        )
+        self.net = transformers.LlamaForCausalLM(config)
+
+    def training_step(self, ids, batch_idx):
+        return self.net(input_ids=ids, labels=ids).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+
+
+class FullySharded(Llama):
+    """As torchtitan sets it up: the last block and the root stay whole for their backward."""
+
+    prefetch = False
+
+    def configure_model(self):
+        mesh, blocks = self.device_mesh["data_parallel"], list(self.net.model.layers)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=block is not blocks[-1])
+        fully_shard(self.net, mesh=mesh, reshard_after_forward=False)
+        for block, following in pairwise(blocks) if self.prefetch else ():
+            block.set_modules_to_forward_prefetch([following])
+            following.set_modules_to_backward_prefetch([block])
+
+
+class FullyShardedPrefetching(FullySharded):
+    prefetch = True
+
+
+class TensorParallel(Llama):
+    def configure_model(self):
+        styles = {name: ColwiseParallel() for name in COLUMNS} | {
+            name: RowwiseParallel() for name in ROWS
+        }
+        for block in self.net.model.layers:
+            parallelize_module(block, self.device_mesh["tensor_parallel"], styles)
+
+    def configure_optimizers(self):
+        """A fused step cannot take DTensors and plain tensors in one list."""
+        kinds = {}
+        for parameter in self.parameters():
+            kinds.setdefault(type(parameter), []).append(parameter)
+        return torch.optim.AdamW(
+            [{"params": group} for group in kinds.values()], lr=1e-4, fused=True
+        )
+
+
+def contender(name, ranks):
+    """Its module class and its strategy."""
+    rules = {
+        "columns": {"match": [f"*.{name}" for name in COLUMNS], "parallel": "colwise"},
+        "rows": {"match": [f"*.{name}" for name in ROWS], "parallel": "rowwise"},
+    }
+    tensor_parallel = {"mesh": {"tensor": ranks}, "rules": rules, "tp_plan": False}
+    return {
+        "FSDP2": lambda: (FullySharded, ModelParallelStrategy(ranks, 1)),
+        "FSDP2, prefetching": lambda: (FullyShardedPrefetching, ModelParallelStrategy(ranks, 1)),
+        "DDP": lambda: (Llama, DDPStrategy(gradient_as_bucket_view=True)),
+        "shardtrain": lambda: (Llama, ShardedStrategy()),
+        "shardtrain, native": lambda: (Llama, ShardedStrategy({"collectives": "native"})),
+        "DTensor TP": lambda: (TensorParallel, ModelParallelStrategy(1, ranks)),
+        "shardtrain TP": lambda: (Llama, ShardedStrategy(tensor_parallel)),
+    }[name]()
+
+
+class Stopwatch(pl.Callback):
+    """Times whole steps, from the end of one to the end of the next."""
+
+    def __init__(self, clock=time.perf_counter):
+        self._clock, self._ends, self._losses = clock, [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if module.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._ends.append(self._clock())
+        self._losses.append(outputs["loss"])
+
+    @property
+    def seconds(self):
+        """Without the first steps, in which every contender sets itself up."""
+        return [end - start for start, end in pairwise(self._ends[2:])]
+
+    @property
+    def losses(self):
+        return torch.stack(self._losses).cpu()
+
+
+def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments):
+    ranks = dist.get_world_size()
+    module, strategy = contender(name, ranks)
+    generator = torch.Generator().manual_seed(0 if name.endswith("TP") else dist.get_rank())
+    batches = torch.randint(VOCABULARY, (steps, BATCH, size.tokens), generator=generator)
+    trainer = pl.Trainer(
+        strategy=strategy,
+        accelerator=device,
+        max_epochs=1,
+        callbacks=callbacks,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        **{"devices": ranks, **arguments},
+    )
+    trainer.fit(
+        module(size), torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=ckpt_path
+    )
+    return trainer
+
+
+def quieten():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+
+
+def on_ranks(count, device, function, *args):
+    """Rank 0's result, from new processes with one thread each."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (count, device, folder, function, args), count)
+        return torch.load(f"{folder}/result", weights_only=False)
+
+
+def _rank(rank, count, device, folder, function, args):
+    os.environ.update(LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    os.chdir(folder)
+    quieten()
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
+    result = function(*args)
+    if rank == 0:
+        torch.save(result, "result")
+    dist.barrier()
+    os._exit(0)  # the peers leave process groups behind, which can abort an orderly exit
+
+
+def median_and_spread(seconds):
+    low, middle, high = statistics.quantiles(seconds, n=4)
+    return f"{middle * 1e3:.1f} ms ({low * 1e3:.1f} to {high * 1e3:.1f})"

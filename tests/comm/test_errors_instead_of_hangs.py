@@ -1,0 +1,134 @@
+"""Each test has ranks of its own, and fails if they do not answer in time."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from shardtrain import ShardedStrategy, ShardingError
+from tests.models import Stack, squared, vectors
+from tests.strategy.test_peers import Stream
+from tests.training import Task, batches, quiet_trainer
+
+
+def error_of(module, data, sharding=None, **options):
+    strategy = ShardedStrategy({"units": "*.blocks.*", **(sharding or {})}, **options)
+    with pytest.raises(ShardingError) as caught:
+        quiet_trainer(strategy).fit(module, data)
+    return str(caught.value)
+
+
+def enter_different_units(step, collectives):
+    class Branching(Task):
+        def training_step(self, x, batch_idx):
+            first, second, third = self.net.blocks  # of equal shapes
+            if batch_idx == step and dist.get_rank() == 1:
+                second, third = third, second
+            self.steps_begun = batch_idx
+            return third(second(first(x))).square().mean()
+
+    module = Branching(Stack(), None)
+    message = error_of(module, batches(vectors, 6), {"collectives": collectives})
+    assert module.steps_begun == step
+    return message
+
+
+@pytest.mark.parametrize(("step", "collectives"), [(0, "auto"), (3, "auto"), (3, "native")])
+def test_ranks_in_different_units_all_learn_who_was_where(ranks, step, collectives):
+    for message in ranks.alone(3, enter_different_units, step, collectives):
+        assert "rank 0, rank 2: entering net.blocks.1" in message
+        assert "rank 1: entering net.blocks.2" in message
+
+
+def rank_zero_prints_a_norm(stuck):
+    class Printing(Task):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 1 and dist.get_rank() == 0:
+                print(self.net.head.weight.norm())
+            elif batch_idx == 1 and stuck:
+                time.sleep(7)
+
+    return error_of(Printing(Stack(), squared), batches(vectors, 2), timeout=4 if stuck else 600)
+
+
+def test_a_collective_that_one_rank_reaches_is_named_at_once(ranks):
+    for message in ranks.alone(2, rank_zero_prints_a_norm, False):
+        assert "rank 0: gathering net.head.weight" in message
+
+
+def test_a_wait_ends_after_the_timeout_with_where_each_rank_was(ranks):
+    for message in ranks.alone(2, rank_zero_prints_a_norm, True):
+        assert "waited 4 s" in message
+        assert (
+            message.count(f"{Path(__file__).name}:") == message.count("in on_train_batch_end") == 2
+        )
+
+
+def train_on_unequal_loaders(sized):
+    data = batches(vectors, 2 + dist.get_rank())
+    return error_of(
+        Task(Stack(), squared), data if sized else DataLoader(Stream(), 2 - dist.get_rank())
+    )
+
+
+def test_unequal_training_loaders_give_the_counts(ranks):
+    for message in ranks(2, train_on_unequal_loaders, True):
+        assert "rank 0 has 2, rank 1 has 3" in message
+    for message in ranks.alone(2, train_on_unequal_loaders, False):
+        assert "rank 0: starting the last of its training loader's 2 batches" in message
+
+
+SCRIPT = """
+import os, signal, sys, time, torch, lightning.pytorch as pl, shardtrain
+
+class Failing(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            print(f"pid {os.getpid()} ", flush=True)
+        if batch_idx == 3 and self.global_rank == int(sys.argv[1]):
+            if sys.argv[2] == "raise":
+                raise ValueError("the first fault")
+            os.kill(os.getpid(), signal.SIGKILL)
+        if batch_idx == 3 and sys.argv[3] == "stuck":
+            time.sleep(600)
+        return self.net(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+trainer = pl.Trainer(strategy="sharded", accelerator="cpu", devices=2, barebones=True, max_epochs=1)
+trainer.fit(Failing(), torch.utils.data.DataLoader(torch.ones(20, 4)))
+"""
+
+
+@pytest.mark.parametrize("case", ["1 raise waiting", "0 kill stuck"])
+def test_when_one_rank_fails_all_end(tmp_path, case):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "job.py", *case.split()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, start_new_session=True, **pipes
+    ) as job:
+        try:
+            output = job.communicate(timeout=120)[0]  # ends when every rank has closed the pipe
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+    assert job.returncode != 0
+    assert output.count("pid ") == 2
+    if "raise" in case:
+        first = output.split("Traceback")[1]
+        assert "ValueError: the first fault" in first and "job.py" in first
+    else:
+        assert "Rank 1 stops" in output

@@ -1,0 +1,130 @@
+"""Tensor peers act as one data rank."""
+
+import random
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from shardtrain import ShardingError, full_state_dict
+from tests.models import Block, Stack, squared, vectors
+from tests.strategy.test_layouts import MLP
+from tests.training import Task, quiet_trainer, train
+
+SHARDING = {"mesh": {"tensor": 2}, "rules": MLP}
+
+
+def noise():
+    return torch.rand(6) + random.random() + np.random.rand()
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return noise() + index
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (noise() for _ in range(4))
+
+
+class Recorder(Task):
+    def __init__(self):
+        super().__init__(Stack(), squared)
+        self.batches, self.total = [], torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.batches.append(batch)
+        self.total.update(len(batch))
+        self.log(
+            "samples",
+            float(len(batch)),
+            on_step=False,
+            on_epoch=True,
+            reduce_fx="sum",
+            sync_dist=True,
+        )
+        return squared(self.net, batch / 10)
+
+
+def batches_seen(dataset, workers):
+    pl.seed_everything(dist.get_rank(), workers=True, verbose=False)
+    sampling = {"shuffle": True} if dataset is Augmented else {}
+    module, loader = (
+        Recorder(),
+        DataLoader(
+            dataset(),
+            2,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+            **sampling,
+        ),
+    )
+    pl.seed_everything(0, workers=True, verbose=False)
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(dist.get_rank())
+    trainer = quiet_trainer(SHARDING, use_distributed_sampler=True)
+    trainer.fit(module, loader)
+    counts = trainer.callback_metrics["samples"].item(), module.total.compute().item()
+    return torch.cat(module.batches), counts, module.all_gather(torch.tensor(1)).sum().item()
+
+
+@pytest.mark.parametrize(("dataset", "workers"), [(Augmented, 0), (Augmented, 1), (Stream, 0)])
+def test_peers_get_one_batch_and_each_sample_counts_once(ranks, dataset, workers):
+    seen, counts, data_ranks = zip(*ranks(4, batches_seen, dataset, workers), strict=True)
+    assert torch.equal(seen[0], seen[1]) and torch.equal(seen[2], seen[3])
+    assert not torch.equal(seen[0], seen[2])
+    assert set(counts) == {(8, 8)} and set(data_ranks) == {2}
+
+
+def different_batches_are_refused():
+    with pytest.raises(ShardingError, match="peers got different batches"):
+        train(Recorder, vectors, SHARDING)
+
+
+def test_peers_with_different_batches_get_an_error(ranks):
+    ranks(2, different_batches_are_refused)
+
+
+class Dropping(Block):
+    def __init__(self):
+        super().__init__(hidden=64)
+        self.dropout, self.masks = nn.Dropout(0.5), []
+
+    def forward(self, x):
+        heads = self.dropout(self.up(self.norm(x)))
+        output = self.dropout(self.down(heads.tanh()))
+        self.masks.append((heads == 0, output == 0))
+        return x + output
+
+
+def masks_and_weights(recompute):
+    def loss(net, batch):
+        return squared(net, batch)
+
+    class Drifting(Task):
+        def on_train_batch_end(self, *args):
+            torch.rand(1 + dist.get_rank())
+
+    sharding = {**SHARDING, "activation_checkpointing": recompute}
+    module = train(lambda: Drifting(Stack(Dropping), loss), vectors, sharding, tensor=2)
+    masks = [pair for block in module.net.blocks for pair in block.masks]
+    own = [p.store.local.clone() for p in module.parameters() if p.store.layout.cut is None]
+    return masks, own, full_state_dict(module)
+
+
+def test_dropout_differs_between_heads_and_replicas_stay_equal_to_the_bit(ranks):
+    (masks, own, state), (peers_masks, peers_own, _) = ranks(2, masks_and_weights, False)
+    for (heads, output), (peers_heads, peers_output) in zip(masks, peers_masks, strict=True):
+        assert torch.equal(output, peers_output) and not torch.equal(heads, peers_heads)
+    assert len({tuple(heads.flatten().tolist()) for heads, _ in masks}) == len(masks) == 9
+    torch.testing.assert_close(own, peers_own, rtol=0, atol=0)
+    torch.testing.assert_close(ranks(2, masks_and_weights, True)[0][2], state, rtol=0, atol=1e-6)
