@@ -46,6 +46,8 @@ def run(argv: list[str]) -> int:
             time.sleep(_SECONDS_FOR_FIRST_RANK)
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return _failed("Interrupted.")
     except Exception:
         traceback.print_exc()
         return 1

@@ -43,6 +43,8 @@ def train(cfg: DictConfig) -> None:
         trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
     except BaseException as error:
         kill_children(trainer, error)
+        if isinstance(error, MisconfigurationException):
+            raise ConfigError(f"trainer: {error}") from None
         raise
     if trainer.is_global_zero:
         _conclude(cfg, trainer, finish, resume)

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardtrain.errors import ConfigError
+from shardtrain.plan.values import wrong
 from shardtrain.tasks.language_model import LanguageModel
+from shardtrain.tasks.settings import require_at_least
 
 
 class Attention(nn.Module):
@@ -98,7 +100,11 @@ class GPT(LanguageModel):
             decay_steps=decay_steps,
             prompt=prompt,
         )
-        if heads < 1 or width % heads:
+        sizes = {"vocab_size": vocab_size, "width": width, "layers": layers, "heads": heads}
+        require_at_least(1, "model", context=context, **sizes)
+        if not 0 <= dropout < 1:
+            raise wrong("model.dropout", dropout, "0, or a fraction below 1")
+        if width % heads:
             raise ConfigError(
                 f"model.heads: {heads} heads cannot share a width of {width}. "
                 "Set model.width to a multiple of model.heads."

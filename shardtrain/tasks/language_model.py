@@ -8,7 +8,8 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardtrain.errors import ConfigError
+from shardtrain.plan.values import choice
+from shardtrain.tasks.settings import require_at_least
 
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
@@ -34,9 +35,8 @@ class LanguageModel(LightningModule):
         prompt: str | None,
     ) -> None:
         super().__init__()
-        if optimizer.lower() not in _OPTIMIZERS:
-            raise ConfigError(f"model.optimizer: {optimizer!r} is unknown. Use adamw or sgd.")
-        self.optimizer_class = _OPTIMIZERS[optimizer.lower()]
+        require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps)
+        self.optimizer_class = _OPTIMIZERS[choice("model.optimizer", optimizer, _OPTIMIZERS)]
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_steps, self.decay_steps = warmup_steps, decay_steps
         self.prompt = prompt

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset, TensorDataset
 
-from shardtrain.tasks.stream import SampleStream, hold_out, require_positive
+from shardtrain.tasks.settings import require_at_least
+from shardtrain.tasks.stream import SampleStream, hold_out
 
 
 class TwoTables(nn.Module):
@@ -27,7 +28,7 @@ class Recommender(LightningModule):
 
     def __init__(self, *, users: int, items: int, width: int = 32, lr: float = 1e-2) -> None:
         super().__init__()
-        require_positive("model", users=users, items=items, width=width)
+        require_at_least(1, "model", users=users, items=items, width=width)
         self.save_hyperparameters(logger=False)
         self.lr = lr
         self.net = TwoTables(users, items, width)
@@ -63,7 +64,9 @@ class SyntheticClicks(SampleStream):
         seed: int = 0,
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed)
-        require_positive(users=users, items=items, samples=samples, val_samples=val_samples)
+        require_at_least(
+            1, "data", users=users, items=items, samples=samples, val_samples=val_samples
+        )
         self.counts, self.samples, self.val_samples = (users, items), samples, val_samples
 
     def datasets(self) -> tuple[Dataset, Dataset]:

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
-from shardtrain.errors import ConfigError
+from shardtrain.tasks.settings import require_at_least
 
 
 class Shuffle:
@@ -40,7 +40,7 @@ class SampleStream(LightningDataModule):
 
     def __init__(self, *, batch_size: int, seed: int) -> None:
         super().__init__()
-        require_positive(batch_size=batch_size)
+        require_at_least(1, "data", batch_size=batch_size)
         self.batch_size, self.seed = batch_size, seed
         self.position = 0  # samples trained on, by all ranks together
 
@@ -117,9 +117,3 @@ def hold_out(dataset: Any, samples: int) -> tuple[Dataset, Dataset]:
     size = len(dataset)
     cut = size - max(min(samples, size // 10), 1)
     return Subset(dataset, range(cut)), Subset(dataset, range(cut, size))
-
-
-def require_positive(section: str = "data", **settings: int) -> None:
-    for name, value in settings.items():
-        if value < 1:
-            raise ConfigError(f"{section}.{name}: {value} is too small. Set it to 1 or more.")

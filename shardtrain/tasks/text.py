@@ -13,9 +13,11 @@ from lightning.pytorch import LightningModule
 from torch.utils.data import Dataset, Subset
 
 from shardtrain.errors import ConfigError
+from shardtrain.plan.values import choice
 from shardtrain.tasks.corpus import Piece, find_files, read_pieces
 from shardtrain.tasks.language_model import LanguageModel
-from shardtrain.tasks.stream import SampleStream, hold_out, require_positive
+from shardtrain.tasks.settings import require_at_least
+from shardtrain.tasks.stream import SampleStream, hold_out
 from shardtrain.tasks.tokens import (
     TOKEN_SUFFIXES,
     ByteTokenizer,
@@ -51,7 +53,7 @@ class TextData(SampleStream):
         seed: int = 0,
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed)
-        require_positive(seq_len=seq_len, val_samples=val_samples)
+        require_at_least(1, "data", seq_len=seq_len, val_samples=val_samples)
         self.path, self.val_path, self.tokenizer_name = path, val_path, tokenizer
         self.seq_len, self.val_samples, self.text_key = seq_len, val_samples, text_key
         self.encoding, self.token_dtype = _encoding(encoding), _integer_dtype(token_dtype)
@@ -141,6 +143,4 @@ def _encoding(name: str) -> str:
 
 def _integer_dtype(name: str) -> np.dtype:
     names = [f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)]
-    if name.lower() not in names:
-        raise ConfigError(f"data.token_dtype: {name!r} is unknown. Use one of {', '.join(names)}.")
-    return np.dtype(name.lower())
+    return np.dtype(choice("data.token_dtype", name, names))

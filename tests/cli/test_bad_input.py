@@ -32,6 +32,7 @@ FILES = {
         ("trainer.num_nodes=3", ["trainer.num_nodes:", "dry_run=true"]),
         ("trainer.strategy=ddp", ["trainer.strategy:", "top-level"]),
         ("model.widht=3", ["model.widht:", "width?"]),
+        ("model.lr=-1", ["model.lr:", "0 or more"]),
         ("model.heads=5", ["model.heads:", "model.width"]),
         ("model.lr=${nowhere}", ["model.lr:", "nowhere"]),
         ("model.context=8", ["data.seq_len:", "8 or less"]),

@@ -101,6 +101,12 @@ def test_a_number_may_come_from_the_environment(command, tmp_path, monkeypatch):
     assert weights(tmp_path / "run")["net.norm.weight"].shape == (24,)
 
 
+def test_a_setting_that_lightning_refuses_late_is_still_a_config_error(command):
+    refusal = command(*JOB, "trainer.val_check_interval=0.5", status=2).stderr
+    assert "val_check_interval" in refusal
+    assert "Traceback" not in refusal
+
+
 def test_checkpoints_can_be_switched_off(command, tmp_path):
     command(*JOB, "run_dir=run", "trainer.enable_checkpointing=false")
     assert {file.name for file in (tmp_path / "run").iterdir()} == {"config.yaml", "metrics.csv"}
