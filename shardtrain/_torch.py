@@ -156,7 +156,10 @@ def pending_trunc_normal() -> dict[str, Any] | None:
 
 def is_faking() -> bool:
     """Whether new tensors are fake, and have no values to fill."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or any(
+        getattr(mode, "has_no_values", False) for mode in modes
+    )
 
 
 # Checkpoints.
@@ -203,3 +206,23 @@ def groups_like(group: Any) -> list[list[int]]:
     """The sets of simulated ranks that run a collective on this group side by side."""
     ranks, offsets, _ = _local_tensor._c10d._prepare_collective_groups(group)
     return [[offset + rank for rank in ranks] for offset in offsets]
+
+
+def temporary_library(namespace: str) -> Any:
+    """A context whose kernel registrations end with it."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def is_composite(op: Any) -> bool:
+    """Such operations reach a dispatch mode whole only in inference mode."""
+    return bool(op.namespace == "aten" and op._can_decompose())
+
+
+def result_count(op: Any) -> int:
+    return len(op._schema.returns)

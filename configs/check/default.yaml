@@ -1,5 +1,9 @@
 # What dry_run=true checks.
-stages: [plan, capacity, numerics]
-steps: 3
-memory: null
-shrink: []
+stages: [plan, capacity, numerics]  # and processes, which starts real ranks
+steps: 3        # optimizer steps that numerics and processes compare
+memory: null    # one device's memory, such as 80GiB
+reserve: 0.1    # the share of it that is held back for the allocator
+shrink: []      # overrides that make the job small enough for numerics and processes
+max_ranks: 16   # numerics shortens the data axes of a job with more ranks
+processes: 4    # the same for processes
+timeout: 60     # seconds that a real rank waits for the others

@@ -1,1 +1,1 @@
-"""Checks of a job in one process, and their report."""
+"""Checks a cluster job on one machine: its plan, its memory and its numbers."""

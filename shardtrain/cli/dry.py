@@ -1,0 +1,67 @@
+"""`dry_run=true`: check the job that the same command would train."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig
+
+from shardtrain.cli import job, ranks
+from shardtrain.cli.compose import resolved
+from shardtrain.cli.display import console, say
+from shardtrain.cli.run_dir import checkpoint_to_resume
+from shardtrain.dryrun import render
+from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.run import run_stages
+from shardtrain.errors import ConfigError
+from shardtrain.plan.config import load_config
+
+
+def check_job(
+    cfg: DictConfig, compose_with: Callable[[list[str]], DictConfig], run_dir: Path
+) -> int:
+    """Returns the exit status."""
+    if not job.is_sharded(cfg):
+        raise ConfigError(
+            "dry_run: it checks a sharded job, and this one is not. Set strategy=sharded."
+        )
+
+    def make_job(overrides: tuple[str, ...]) -> Job:
+        try:
+            return _job(compose_with(list(overrides)) if overrides else cfg)
+        except ConfigError as error:
+            raise ConfigError(f"check.shrink: {error}" if overrides else str(error)) from None
+
+    report = run_stages(make_job, resolved(cfg.check), lambda name: say(f"Checking {name}", "dim"))
+    render.show(report, console)
+    say("\nReport: " + " and ".join(map(str, render.save(report, run_dir))), "dim")
+    return report.exit_status
+
+
+def _job(cfg: DictConfig) -> Job:
+    job.build_strategy(cfg)  # refuses what training would refuse
+    config = load_config(cfg.sharding)
+    options = ("async_save", "save_trainable_only")
+    return Job(
+        make_module=partial(_module, cfg),
+        make_data=partial(_data, cfg),
+        make_trainer_args=partial(job.trainer_args, cfg),
+        config=config,
+        mesh=config.resolve_mesh(ranks.world_size(cfg), ranks.ranks_per_node(cfg)),
+        on_cuda=cfg.trainer.accelerator == "cuda",
+        ckpt_path=checkpoint_to_resume(cfg),
+        strategy_args={name: cfg.strategy[name] for name in options if name in cfg.strategy},
+    )
+
+
+def _module(cfg: DictConfig) -> LightningModule:
+    module = job.build_module(cfg)
+    if not cfg.data:
+        job.require_data(module, None)
+    return module
+
+
+def _data(cfg: DictConfig) -> dict[str, Any]:
+    return {"datamodule": job.build_datamodule(cfg)}

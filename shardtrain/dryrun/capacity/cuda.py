@@ -1,0 +1,80 @@
+"""Makes the CPU keep for backward what a CUDA device would keep."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardtrain import _torch
+
+aten = torch.ops.aten
+# CUDA's autocast runs these in float32, and the CPU's leaves them alone.
+_IN_FLOAT32 = ("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "pow.Tensor_Scalar")
+
+
+@contextmanager
+def cuda_kernels() -> Iterator[None]:
+    """Registered in the dispatcher, so that recomputation and every way of calling see them."""
+    with _torch.temporary_library("aten") as library:
+        library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+        library.impl("dropout", _dropout, "AutogradCPU")
+        for name in _IN_FLOAT32:
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(aten, packet), overload or "default")
+            library.impl(name, partial(_in_float32, op), "AutocastCPU")
+        yield
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """CUDA's fused kernels keep what the CPU's does, but take dropout and fewer other cases."""
+    width, half = query.shape[-1], query.dtype.itemsize == 2
+    fusable = query.ndim == 4 and query.dtype != torch.float64 and width == value.shape[-1]
+    flash = half and attn_mask is None and width <= 256
+    efficient = query.shape[:-2] == key.shape[:-2] and width % (8 if half else 4) == 0
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
+            ~attn_mask, -torch.inf
+        )
+    if fusable and (flash or efficient):
+        mask = None if attn_mask is None else attn_mask.detach()
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+    return aten._scaled_dot_product_attention_math(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Any:
+    """With a mask of one byte per element."""
+    return aten.native_dropout(input, p, train)[0] if train and p else input
+
+
+def _in_float32(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def widened(value: Any) -> Any:
+        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_half else value
+
+    with torch.autocast("cpu", enabled=False):
+        return op(*map(widened, args), **kwargs)
+
+
+def step_as_on_cuda(optimizer: Optimizer) -> None:
+    """There it steps all tensors at once by default, with temporaries for all of them."""
+    for group in optimizer.param_groups:
+        is_default = "foreach" in group and group["foreach"] is None and not group.get("fused")
+        if is_default and not isinstance(group.get("lr"), Tensor):
+            group["foreach"] = True

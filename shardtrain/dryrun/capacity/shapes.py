@@ -1,0 +1,82 @@
+"""Asks torch's fake tensors, once for each kind of call, what an operation returns."""
+
+import mmap
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+
+_MAPPED_FROM = 2**28  # bytes; an allocator may refuse more than the machine has
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class Form(NamedTuple):
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        return Form(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def size(self) -> int:
+        last = sum(
+            (length - 1) * step for length, step in zip(self.shape, self.stride, strict=True)
+        )
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+    def hollow(self) -> Tensor:
+        """Address space that nothing ever touches, and so takes no memory."""
+        if self.size < _MAPPED_FROM:
+            return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
+        space = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        storage = torch.frombuffer(space, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)  # type: ignore[call-overload, no-any-return]
+
+
+def mapped(value: Any, kind: type, change: Any) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(mapped(v, kind, change) for v in value)
+    return value
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_key(item) for item in value])
+    return type(value), value
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._fake_mode = _torch.new_fake_mode()
+        self._answers: dict[Any, Any] = {}
+
+    def result_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result, with a `Form` for each tensor."""
+        key = func, _key(args), tuple(kwargs), _key(tuple(kwargs.values()))
+        if key not in self._answers:
+            with _torch.without_dispatch_modes(), self._fake_mode:
+                fake_args, fake_values = mapped((args, list(kwargs.values())), Tensor, _fake)
+                result = func(*fake_args, **dict(zip(kwargs, fake_values, strict=True)))
+                self._answers[key] = mapped(result, Tensor, _dense_form)
+        return self._answers[key]
+
+
+def _fake(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+
+def _dense_form(tensor: Tensor) -> Form:
+    if tensor.layout != torch.strided:
+        raise NotImplementedError(f"{tensor.layout} tensors have no fixed size")
+    return Form.of(tensor)

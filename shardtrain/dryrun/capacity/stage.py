@@ -1,0 +1,191 @@
+"""Plays the fullest rank for two steps and a validation batch, and judges its memory."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from shardtrain.dryrun import places
+from shardtrain.dryrun.capacity.cuda import cuda_kernels
+from shardtrain.dryrun.capacity.hollow import Hollow, Unknowable
+from shardtrain.dryrun.capacity.meter import Meter
+from shardtrain.dryrun.feed import Feed
+from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.numerics.blame import rules_near
+from shardtrain.dryrun.planning import weightless_module
+from shardtrain.dryrun.playing import Weightless, one_rank_of
+from shardtrain.dryrun.report import Stage, size, some
+from shardtrain.dryrun.settings import Check
+from shardtrain.errors import ShardingError
+from shardtrain.plan.plan import Plan
+from shardtrain.plan.summary import bytes_per_rank
+
+
+class _Measured(Weightless):
+    mode: Hollow
+    entered: ExitStack
+
+    def setup(self, trainer: Any) -> None:
+        """Not earlier: the data module's own `setup` needs real values."""
+        self.entered.enter_context(self.mode)
+        self.entered.enter_context(self.mode.answering())
+        super().setup(trainer)
+
+
+@dataclass
+class _Attempt:
+    module: LightningModule
+    mode: Hollow
+    meter: Meter
+    error: Exception | None = None
+
+    @property
+    def followed(self) -> bool:
+        return self.error is None and self.meter.steps > 0
+
+
+def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
+    rank, feed = _fullest_rank(plan), Feed()
+    try:
+        attempt = _attempt(job, rank, feed, assume=False)
+        if not attempt.followed and attempt.mode.guesses:  # such as `if not loss.isfinite()`
+            attempt = _attempt(job, rank, feed, assume=True)
+    finally:
+        feed.close()
+    if (error := attempt.error) is not None and _is_the_jobs_fault(error, attempt):
+        name = places.failing_module(error, attempt.module)
+        where = f" in {name}" if name else ""
+        stage.problems.append(
+            f"At full size the job fails{where}. {places.described(error)}{rules_near(name, plan)}"
+        )
+        return
+    usable = None if check.memory is None else int(check.memory * (1 - check.reserve))
+    stage.facts |= {
+        "rank": rank,
+        "device": "cuda" if job.on_cuda else "cpu",
+        "memory_bytes": check.memory,
+        "reserve": check.reserve,
+        "usable_bytes": usable,
+        "state_bytes": attempt.meter.state,
+        "peak_bytes": None,
+    }
+    parts = attempt.meter.state
+    if attempt.followed:
+        parts = attempt.mode.ledger.peak_parts()
+        _describe(attempt, parts, plan, stage)
+    _judge(parts, usable, attempt, plan, stage)
+
+
+def _fullest_rank(plan: Plan) -> int:
+    """A trained weight brings a gradient and, usually, two tensors of optimizer state."""
+    units = [
+        replace(u, parameters=tuple(p for p in u.parameters if p.trainable)) for u in plan.units
+    ]
+    held = zip(bytes_per_rank(plan), bytes_per_rank(replace(plan, units=tuple(units))), strict=True)
+    loads = [weights + 3 * trained for weights, trained in held]
+    return loads.index(max(loads))
+
+
+def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
+    module, mode = weightless_module(job), Hollow(assume)
+    attempt = _Attempt(module, mode, Meter(mode.ledger, feed, job.on_cuda))
+    args = job.make_trainer_args()
+    # No tensor may be filled, and even the shortest job shows two steps.
+    changes = {"deterministic": False, "detect_anomaly": False, "inference_mode": False}
+    changes |= {n: 8 for n in ("max_steps", "max_epochs") if 0 < (args.get(n) or 0) < 8}  # type: ignore[misc]
+    with one_rank_of(job.mesh, rank) as world, ExitStack() as entered:
+        strategy = _Measured(job.pinned_config, **job.strategy_args).play(world)
+        strategy.mode, strategy.entered = mode, entered
+        strategy.defer_setup_hook(module)
+        if job.on_cuda:
+            entered.enter_context(cuda_kernels())
+        with job.trainer(strategy, job.mesh.size(), [attempt.meter], **changes) as trainer:
+            try:
+                trainer.fit(module, **job.make_data())
+            except ShardingError:
+                raise
+            except Exception as error:
+                if not attempt.meter.state["weights"] and not isinstance(error, Unknowable):
+                    raise
+                attempt.error = error
+            if not attempt.meter.steps:
+                with torch.no_grad():
+                    attempt.meter.step_without_a_batch()
+    return attempt
+
+
+def _is_the_jobs_fault(error: Exception, attempt: _Attempt) -> bool:
+    excused = isinstance(error, Unknowable) or places.needs_gpu(error) or attempt.mode.guesses
+    return not excused and not places.raised_by_dry_run(error)
+
+
+def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage) -> None:
+    counts = attempt.meter.per_step
+    stage.facts |= {
+        "peak_bytes": sum(parts.values()),
+        "peak_parts": parts,
+        "collectives": [
+            {"kind": kind, "axis": axis, "calls": calls, "bytes": counts["bytes", kind, axis]}
+            for (what, kind, axis), calls in sorted(counts.items())
+            if what == "calls"
+        ],
+    }
+    stage.unchecked.append("Batches larger than the first few, and kernels' own workspaces.")
+    if attempt.mode.guesses:
+        stage.unchecked.append(
+            f"Whatever depends on the computed values that are read at"
+            f" {some(list(attempt.mode.guesses))}: it went on with made-up ones."
+        )
+    if any(parameter.lookup for parameter in plan.parameters):
+        stage.notes.append("Lookups are counted as if each rank were asked for what it asks for.")
+
+
+def _judge(
+    parts: dict[str, int], usable: int | None, attempt: _Attempt, plan: Plan, stage: Stage
+) -> None:
+    total, facts = sum(parts.values()), stage.facts
+    if usable is not None and total > usable:
+        largest = max(parts, key=parts.__getitem__)
+        stage.problems.append(
+            f"Rank {facts['rank']} needs {size(total)}"
+            f"{'' if attempt.followed else ' before any activation'}, but has {size(usable)}:"
+            f" check.memory, less {facts['reserve']:.0%} for the allocator. The largest part is"
+            f" {largest.replace('_', ' ')}, {size(parts[largest])}. {_remedy(largest, plan)}"
+        )
+    if usable is None:
+        stage.unchecked.append("Whether that fits: give check.memory, such as 80GiB.")
+    if not attempt.followed:
+        why = places.described(attempt.error) if attempt.error else "No optimizer took a step."
+        words = f"Activations are unknown, and only the state's {size(total)} are exact. {why}"
+        stage.give_up(words) if usable is not None else stage.unchecked.append(words)
+
+
+def _remedy(part: str, plan: Plan) -> str:
+    options, mesh = plan.options, plan.mesh
+    placed = sorted({p.spec_rule for p in plan.parameters if p.spec_rule and p.spec != "auto"})
+    spreading = {
+        "set sharding.mesh.replicate=1": mesh.replicate > 1,
+        "shard over more ranks (trainer.num_nodes, trainer.devices)": True,
+        f"spread what sharding.rules places ({some(placed)})": bool(placed),
+    }
+    smaller_units = {"make the units smaller (sharding.units)": True}
+    remedies = {
+        "weights": spreading,
+        "optimizer_state": spreading,
+        "gradients": {"set sharding.defer_reduce=false": options.defer_reduce}
+        | spreading
+        | smaller_units,
+        "gathered_units": {
+            "set sharding.reshard_after_forward=true": not options.reshard_after_forward,
+            "set sharding.gather_for_eval=false": options.gather_for_eval,
+            **smaller_units,
+            "raise sharding.mesh.tensor": True,
+        },
+        "activations": {
+            "set sharding.activation_checkpointing=true": not plan.checkpointed,
+            "make the batch smaller and raise trainer.accumulate_grad_batches": True,
+        },
+    }
+    return f"To shrink it, {', or '.join(text for text, fits in remedies[part].items() if fits)}."

@@ -1,0 +1,209 @@
+"""The job under check, and Trainers that run it without leaving a trace."""
+
+import copy
+import logging
+import os
+import random
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from shardtrain.errors import ConfigError
+from shardtrain.plan.config import MeshSizes, ShardingConfig
+from shardtrain.plan.mesh import Mesh
+
+# These write files, draw on the terminal or watch the clock, and change no numbers.
+_LEFT_OUT = (
+    callbacks.Checkpoint,
+    callbacks.DeviceStatsMonitor,
+    callbacks.ModelSummary,
+    callbacks.ProgressBar,
+    callbacks.Timer,
+)
+_QUIET = {
+    "accelerator": "cpu",
+    "num_nodes": 1,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "fast_dev_run": False,
+    "profiler": None,
+    "max_time": None,
+    "min_epochs": None,  # these two would keep a stage from stopping
+    "min_steps": None,
+    "num_sanity_val_steps": 0,
+}
+
+
+class Stop(BaseException):
+    """Leaves `Trainer.fit` once a stage has what it came for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Every run calls the three functions anew, so that none sees what another has changed."""
+
+    make_module: Callable[[], LightningModule]
+    make_data: Callable[[], dict[str, Any]]  # arguments of `fit`
+    make_trainer_args: Callable[[], dict[str, Any]]
+    config: ShardingConfig
+    mesh: Mesh
+    on_cuda: bool
+    ckpt_path: str | None = None
+    strategy_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def pinned_config(self) -> ShardingConfig:
+        mesh = self.mesh
+        sizes = MeshSizes(replicate=mesh.replicate, shard=mesh.shard, tensor=mesh.tensor)
+        return replace(self.config, mesh=sizes)
+
+    def shortened(self, limit: int, least_shards: int) -> "Job":
+        """The job on about `limit` ranks. Rules that name ranks need the whole shard axis."""
+        mesh, specs = self.mesh, [rule.spec for rule in self.config.rules if rule.spec]
+        if mesh.size() <= limit:
+            return self
+        replicate, shard = min(mesh.replicate, 2), mesh.shard
+        if not any(spec.ranks or spec.shares or spec.shards for spec in specs):
+            shard = min(shard, max(limit // (replicate * mesh.tensor), least_shards))
+        return replace(self, mesh=replace(mesh, replicate=replicate, shard=shard))
+
+    def module(self) -> LightningModule:
+        seed_all(0)
+        module = self.make_module()
+        if not isinstance(module, LightningModule):
+            raise ConfigError(
+                f"make_module: returned a {type(module).__name__}. Give a function that builds"
+                " a LightningModule of lightning.pytorch."
+            )
+        return module
+
+    @contextmanager
+    def trainer(
+        self, strategy: Strategy, ranks: int, first: Sequence[Callback] = (), **changes: Any
+    ) -> Iterator[Trainer]:
+        """On the CPU, with one validation batch at the end, and `first` before all callbacks."""
+        args = self.make_trainer_args() | changes
+        kept = [c for c in _listed(args.get("callbacks")) if not isinstance(c, _LEFT_OUT)]
+        args |= _QUIET | {"devices": ranks, "callbacks": [*first, *kept]}
+        if not args.get("barebones") and args.get("logger") is not False:
+            args["logger"] = DummyLogger()
+        if args.get("limit_val_batches") != 0:
+            args["limit_val_batches"] = 1
+        if args.get("check_val_every_n_epoch"):
+            args["check_val_every_n_epoch"] = 1
+        _settle_plugins(args, replace_precision="precision" in changes)
+        with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as folder:
+            try:
+                trainer = Trainer(**args | {"strategy": strategy, "default_root_dir": folder})
+            except (MisconfigurationException, ValueError, TypeError) as error:
+                raise ConfigError(f"trainer: {error}") from None
+            _leave_out_model_callbacks(trainer)
+            yield trainer
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _settle_plugins(args: dict[str, Any], replace_precision: bool) -> None:
+    """Only precision plugins change numbers. Lightning would turn 16-mixed into bf16 on a CPU."""
+    plugins = [] if replace_precision else _listed(args.get("plugins"))
+    args["plugins"] = [plugin for plugin in plugins if isinstance(plugin, Precision)]
+    if str(args.get("precision")) in ("16", "16-mixed") and not args["plugins"]:
+        # A low first scale, or the few steps that run would all be skipped.
+        scaler = torch.amp.GradScaler("cpu", init_scale=128.0)
+        args |= {"precision": None, "plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}
+
+
+def _leave_out_model_callbacks(trainer: Any) -> None:
+    """`configure_callbacks` may bring a ModelCheckpoint with a folder of its own."""
+    attach = trainer._callback_connector._attach_model_callbacks
+
+    def attach_others() -> None:
+        attach()
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _LEFT_OUT)]
+
+    trainer._callback_connector._attach_model_callbacks = attach_others
+
+
+def fresh_trainer_args(args: dict[str, Any]) -> dict[str, Any]:
+    """Callbacks and plugins keep state, and the user may go on to train with them."""
+    kept = [c for c in _listed(args.get("callbacks")) if not isinstance(c, _LEFT_OUT)]
+    plugins = [p for p in _listed(args.get("plugins")) if isinstance(p, Precision)]
+    return args | {"callbacks": list(map(_copied, kept)), "plugins": list(map(_copied, plugins))}
+
+
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # it holds a lock, a file or the like
+        return copy.copy(value)
+
+
+def seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextmanager
+def patched(target: Any, name: str, value: Any) -> Iterator[None]:
+    missing = object()
+    before = vars(target).get(name, missing)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        delattr(target, name) if before is missing else setattr(target, name, before)
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Put back the process-wide state that a Trainer changes."""
+    with ExitStack() as stack:
+        stack.enter_context(isolate_rng(include_cuda=False))
+        stack.enter_context(quietly())
+        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        for holder in (rank_zero_only, fabric_rank_zero_only):
+            stack.enter_context(patched(holder, "rank", 0))
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the libraries' chatter, and without compiling."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)

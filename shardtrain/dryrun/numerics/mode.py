@@ -1,0 +1,220 @@
+"""LocalTensorMode, made fit for ordinary training code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain import _torch
+from shardtrain._torch import LocalTensor
+from shardtrain.dryrun import places
+from shardtrain.dryrun.job import patched
+from shardtrain.dryrun.numerics.collectives import MISSING
+from shardtrain.dryrun.numerics.room import Room
+from shardtrain.dryrun.numerics.shadows import Shadows
+
+aten = torch.ops.aten
+_PLAIN = (Tensor, nn.Parameter)
+_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.allclose}
+_UNIQUE = {aten._unique2, aten.unique_dim}
+
+
+class SimulatorLimit(Exception):
+    """Ranks cannot go on in step."""
+
+
+class _Traits(NamedTuple):
+    per_rank: bool  # False for collectives and questions about shapes
+    random: bool
+    writes: bool
+    reads: bool  # it returns a Python value
+    shaped_by_data: bool
+
+
+@cache
+def _traits(func: Any) -> _Traits:
+    return _Traits(
+        per_rank=func.namespace == "aten" and func.overloadpacket not in (aten.dim, aten.sym_size),
+        random=torch.Tag.nondeterministic_seeded in func.tags,
+        writes=_torch.is_mutable(func) or func is aten.native_batch_norm.default,
+        reads=func.overloadpacket in _READS,
+        shaped_by_data=torch.Tag.dynamic_output_shape in func.tags,
+    )
+
+
+class EveryRank(_torch.LocalTensorMode):
+    """Where Python needs one value and ranks have several, it picks one and notes the place."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__(ranks)
+        self.guesses: dict[str, str] = {}  # place to "branch", "number" or "rank"
+        self.instead_of_drawing: Callable[[Any, Tensor], bool] = lambda func, tensor: False
+        self._count = ranks
+        self._shadows = Shadows(ranks)
+        self._room = Room()
+        self._pause = ExitStack()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Until `resume`, new tensors are plain: the model and the data are built only once."""
+        with self._pause:
+            self._pause.enter_context(_torch.without_dispatch_modes())
+            yield
+
+    def resume(self) -> None:
+        self._pause.close()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, _traits(func)
+        if func.namespace == "c10d":
+            args = _mapped(args, self._as_local)
+            if func in MISSING:
+                return MISSING[func](*args, **kwargs)
+        tensors = list(_tensors(args, kwargs))
+        known = all(isinstance(t, LocalTensor) or type(t) in _PLAIN for t in tensors)
+        if not (traits.per_rank and known):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        differs = any(isinstance(t, LocalTensor) or self._shadows.has(t) for t in tensors)
+        if tensors and not differs and not traits.random:
+            return func(*args, **kwargs)
+        if traits.random and self.instead_of_drawing(func, args[0]):
+            return self.__torch_dispatch__(aten.fill_.Scalar, types, (args[0], 1))
+        for written in _tensors(
+            _torch.written_arguments(func, args, kwargs) if traits.writes else ()
+        ):
+            self._as_local(written)
+        results = self._on_each_rank(func, traits, args, kwargs)
+        return self._answer(results) if traits.reads else self._joined(func, args, kwargs, results)
+
+    def _on_each_rank(self, func: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Any]:
+        columns = [self._by_rank(value) for value in (*args, *kwargs.values())]
+        states, results = _torch.random_states_by_rank(self), []
+        # A generator of the user's is one object here, and one equal copy per rank in a real job.
+        private = kwargs.get("generator")
+        start = None if private is None else private.get_state()
+        for rank in range(self._count):
+            own = [column[rank] for column in columns]
+            if private is not None:
+                private.set_state(start)
+            elif traits.random:
+                torch.default_generator.set_state(states[rank][0])
+            results.append(
+                func(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
+            )
+            if traits.random and private is None:
+                states[rank] = (torch.default_generator.get_state(), {})
+            if rank == 0 and isinstance(results[0], Tensor) and not func.is_view:
+                self._room.need(results[0].numel() * results[0].element_size() * self._count)
+        return results
+
+    def _by_rank(self, value: Any) -> list[Any]:
+        if isinstance(value, LocalTensor):
+            return _torch.tensors_by_rank(value)
+        if isinstance(value, Tensor) and self._shadows.has(value):
+            return self._shadows.by_rank(value)
+        if isinstance(value, torch.SymInt):
+            return [_torch.on_rank(value, rank) for rank in range(self._count)]
+        if isinstance(value, list | tuple) and not all(type(item) is int for item in value):
+            return [list(own) for own in zip(*map(self._by_rank, value), strict=True)]
+        return [value] * self._count
+
+    def _as_local(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, LocalTensor):
+            return tensor
+        return LocalTensor(dict(enumerate(self._shadows.by_rank(tensor))))
+
+    def _joined(self, func: Any, args: Any, kwargs: Any, results: list[Any]) -> Any:
+        if results[0] is None:
+            return None
+        shaped_by_data = _traits(func).shaped_by_data and _shaped_by_values(func, args)
+        if shaped_by_data and len({tuple(t.shape for t in _tensors([r])) for r in results}) > 1:
+            if func.overloadpacket not in _UNIQUE or places.owner(places.caller()) != "lightning":
+                raise SimulatorLimit(
+                    f"the shape of {func.overloadpacket.__name__}'s result differs between ranks"
+                )
+            results = [_mapped(results[0], torch.clone) for _ in results]  # metrics check labels so
+        if func.is_view and not isinstance(args[0], LocalTensor):
+            return func(*args, **kwargs)  # it shares the shadows of its base
+        return _torch.join_results(func, args, kwargs, results)
+
+    def _answer(self, values: list[Any]) -> Any:
+        """Rank 0's number. True only if all are, which is right for "may I skip this?"."""
+        is_truth = isinstance(values[0], bool)
+        if len(set(map(repr, values))) > 1:
+            self.note("branch" if is_truth else "number")
+        return all(values) if is_truth else values[0]
+
+    def note(self, kind: str) -> None:
+        frame = places.caller()
+        for_logging = (
+            places.owner(frame) == "lightning" and "plugins" not in frame.f_code.co_filename
+        )
+        if not for_logging:
+            self.guesses.setdefault(places.place(frame), kind)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Mend what reads and replaces a tensor's values without passing through dispatch."""
+        with ExitStack() as stack:
+            for name in ("tolist", "numpy"):
+                stack.enter_context(patched(LocalTensor, name, self._from_first_rank(name)))
+            stack.enter_context(patched(LocalTensor, "__format__", _format))
+            for kind in (LocalTensor, nn.Parameter):
+                stack.enter_context(patched(kind, "data", property(_get_data, self._set_data)))
+            yield
+
+    def _from_first_rank(self, method: str) -> Callable[..., Any]:
+        def read(tensor: LocalTensor, **options: Any) -> Any:
+            first, *others = _torch.tensors_by_rank(tensor)
+            with _torch.without_modes():
+                if not all(torch.equal(first, other) for other in others):
+                    self.note("number")
+                return getattr(first, method)(**options)
+
+        return read
+
+    def _set_data(self, tensor: Tensor, value: Tensor) -> None:
+        with _torch.without_modes():
+            values = self._by_rank(value)
+            if isinstance(tensor, LocalTensor):
+                own = (
+                    values
+                    if isinstance(value, LocalTensor)
+                    else [v.detach().clone() for v in values]
+                )
+                _torch.replace_tensors_by_rank(tensor, own)
+            elif isinstance(value, LocalTensor):
+                _set_data(tensor, values[0].clone())
+                for shadow, wanted in zip(self._shadows.by_rank(tensor), values, strict=True):
+                    shadow.copy_(wanted)
+            else:
+                _set_data(tensor, value)
+
+
+_get_data, _set_data = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _format(tensor: Tensor, spec: str) -> str:
+    return format(tensor.item(), spec) if tensor.ndim == 0 else repr(tensor)
+
+
+def _shaped_by_values(func: Any, args: Any) -> bool:
+    """Indexing has the tag, but only a mask's values decide a shape."""
+    return func is not aten.index.Tensor or any(t.dtype == torch.bool for t in _tensors(args[1]))
+
+
+def _tensors(args: Any, kwargs: dict[str, Any] | None = None) -> Iterator[Tensor]:
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    return change(value) if isinstance(value, Tensor) else value

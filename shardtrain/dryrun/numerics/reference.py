@@ -1,0 +1,118 @@
+"""DDP's meaning, written out plainly: whole weights, gradients averaged, rank 0's buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from typing_extensions import override
+
+from shardtrain import _torch
+from shardtrain.comm.real import DEFAULT_TIMEOUT
+from shardtrain.dryrun.numerics.values import of_every_rank
+from shardtrain.plan.config import ShardingConfig
+from shardtrain.runtime.deferred import deferred_init, is_deferred, materialize
+from shardtrain.runtime.starting import fill_other_tensors
+from shardtrain.strategy import peers
+from shardtrain.strategy.ranks import MeshStrategy
+
+
+class Unsharded(MeshStrategy):
+    """Uses none of the sharded runtime. Unlike DDPStrategy, it also runs on simulated ranks."""
+
+    def __init__(self, config: ShardingConfig, timeout: Any = DEFAULT_TIMEOUT) -> None:
+        super().__init__(config, timeout, "gloo")
+        self._watched: set[Tensor] = set()
+        self._due = self._accumulating = False
+        self._buffers_may_differ = True
+
+    @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        return deferred_init()  # as the sharded run's `configure_model` draws its weights
+
+    @override
+    def model_to_device(self) -> None:
+        made: dict[int, tuple[Tensor, nn.Parameter]] = {}
+        for owner in self._module.modules():
+            for name, old in owner._parameters.items():
+                if old is not None and is_deferred(old):
+                    if id(old) not in made:
+                        made[id(old)] = old, nn.Parameter(materialize(old), old.requires_grad)
+                    owner._parameters[name] = made[id(old)][1]
+        fill_other_tensors(self._module, self.world)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        peers.count_samples_once([self._module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._share_buffers()
+        self._buffers_may_differ = not self._accumulating
+        self._watch_parameters()
+        return super().training_step(*args, **kwargs)
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self._watch_parameters()
+
+    @override
+    def on_validation_start(self) -> None:
+        self._share_buffers()
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        self._accumulating = True
+        try:
+            yield
+        finally:
+            self._accumulating = False
+
+    @override
+    def teardown(self) -> None:
+        if self._world is not None:
+            self._world.guard(False)
+
+    def _watch_parameters(self) -> None:
+        for parameter in self._module.parameters():
+            if parameter.requires_grad and parameter not in self._watched:
+                self._watched.add(parameter)
+                parameter.register_post_accumulate_grad_hook(self._average_afterwards)
+
+    def _average_afterwards(self, parameter: Tensor) -> None:
+        if not self._due:
+            self._due = True
+            _torch.after_backward(self._average)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        """What was accumulated earlier is equal on all ranks, so it stays as it is."""
+        self._due = False
+        parameters = list(self._module.parameters())
+        by_rank = of_every_rank(self.world, [parameter.grad for parameter in parameters])
+        with _torch.without_modes():
+            for parameter, gradients in zip(parameters, zip(*by_rank, strict=True), strict=True):
+                if given := [own.to_dense() for own in gradients if own is not None]:
+                    wide = torch.promote_types(parameter.dtype, torch.float32)
+                    total = torch.stack(given).sum(0, dtype=wide)
+                    parameter.grad = (total / len(gradients)).to(parameter.dtype)
+
+    @torch.no_grad()
+    def _share_buffers(self) -> None:
+        if self._buffers_may_differ and self.world_size > 1:
+            for buffer in self._module.buffers():
+                if buffer.layout == torch.strided and buffer.numel():
+                    with torch.inference_mode(buffer.is_inference()):
+                        first = buffer.clone(memory_format=torch.contiguous_format)
+                        dist.broadcast(first, 0)
+                        buffer.data.copy_(first)
+        self._buffers_may_differ = False

@@ -1,0 +1,39 @@
+"""Joins the ranks' batches into one, which needs equal shapes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.simulated import SimulatedWorld
+from shardtrain.dryrun.feed import Batches, all_equal, tensors_in, with_tensors
+from shardtrain.dryrun.numerics.mode import SimulatorLimit
+
+
+class Server:
+    def __init__(self, *, shared: bool) -> None:
+        """With `shared`, every rank gets the first one's batch."""
+        self.shared = shared
+        self.cropped = False
+        self.alike: bool | None = None  # whether the data ranks' first batches were equal
+
+    def serve(self, world: SimulatedWorld, batches: Batches) -> Any:
+        seats = [
+            (0 if self.shared else world.mesh.data_rank(at), at.tensor) for at in world.positions
+        ]
+        own = [batches[seat] if seat in batches else batches[seat[0], 0] for seat in seats]
+        with _torch.without_modes():
+            if self.alike is None:
+                self.alike = world.mesh.size("data") > 1 and all_equal(own)
+            by_rank = list(map(tensors_in, own))
+            if len({tuple((t.ndim, t.dtype) for t in tensors) for tensors in by_rank}) > 1:
+                raise SimulatorLimit("the ranks' batches are built differently")
+            columns = zip(*by_rank, strict=True)
+            return with_tensors(own[0], lambda _: world.join(self._equal_shaped(next(columns))))
+
+    def _equal_shaped(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+        least = [min(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)]
+        if any(list(tensor.shape) != least for tensor in tensors):
+            self.cropped = True
+            tensors = tuple(tensor[tuple(map(slice, least))].contiguous() for tensor in tensors)
+        return [tensor.detach().clone() for tensor in tensors]

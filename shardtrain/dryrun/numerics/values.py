@@ -1,0 +1,72 @@
+"""Reads every rank's values without the runtime's help, since the runtime is under test."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.plan.layout import Layout
+from shardtrain.plan.mesh import Mesh
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import region_of
+
+
+class Whole(NamedTuple):
+    """A tensor put together from the ranks' parts."""
+
+    value: Tensor
+    layout: Layout | None = None
+    odd_copy: tuple[int, float] | None = None  # a rank whose copy differs, and by how much
+
+
+def of_every_rank(world: World, value: Any) -> list[Any]:
+    """Every rank must call this."""
+    if len(world.positions) == world.mesh.size():
+        return world.split(value)
+    gathered: list[Any] = [None] * world.mesh.size()
+    dist.all_gather_object(gathered, value)
+    return gathered
+
+
+def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
+    """Copies. Of a tensor that is not sharded, rank 0's."""
+    held = {
+        name: t.store.local if isinstance(t, Sharded) else t.detach()
+        for name, t in tensors.items()
+        if t is not None
+    }
+    by_rank = [dict(own) for own in of_every_rank(world, list(held.items()))]
+    found = {}
+    with _torch.without_modes(), torch.inference_mode(False):
+        for name in by_rank[0]:
+            if isinstance(tensor := tensors[name], Sharded):
+                parts = [own[name] for own in by_rank]
+                found[name] = _assembled(parts, tensor.store.layout, world.mesh)
+            else:
+                found[name] = Whole(by_rank[0][name].to_dense().clone())
+    return found
+
+
+def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> Whole:
+    value, odd_copy = parts[0].new_zeros(layout.shape), None
+    for rank, local in enumerate(parts):  # the first copy of an element is on the lowest rank
+        at = mesh.position(rank)
+        for region in layout.regions(at):
+            first, own = value[region.box.index], region_of(local, region)
+            if layout.is_first_copy(at):
+                first.copy_(own)
+            elif odd_copy is None and not own.allclose(first, 0, 0, equal_nan=True):
+                odd_copy = rank, float((own.double() - first.double()).abs().max())
+    return Whole(value, layout, odd_copy)
+
+
+def holder(layout: Layout | None, mesh: Mesh, index: tuple[int, ...]) -> int:
+    """The first rank that holds one element."""
+    for rank in range(mesh.size() if layout is not None else 0):
+        for region in layout.regions(mesh.position(rank)) if layout else ():
+            if all(e.start <= i < e.stop for e, i in zip(region.box.index, index, strict=True)):
+                return rank
+    return 0

@@ -1,0 +1,157 @@
+"""Decides what a pair of finished runs shows. Simulated and real ranks are judged alike."""
+
+from lightning.pytorch.trainer.states import RunningStage
+
+from shardtrain.dryrun import places
+from shardtrain.dryrun.numerics.blame import explain, rules_near
+from shardtrain.dryrun.numerics.compare import TOLERANCE, Difference, compare
+from shardtrain.dryrun.numerics.recorder import Record
+from shardtrain.dryrun.numerics.runs import Bench, Run
+from shardtrain.dryrun.report import Stage, counted, some
+
+# By bits: the coarse error beyond which rounding is no explanation, and the next wider precision.
+_ROUNDING = {16: 0.25, 32: 0.02, 64: 0.0}
+_WIDER = {16: ("32-true", "float32"), 32: ("64-true", "float64")}
+
+
+def judge(bench: Bench, ours: Run, theirs: Run, stage: Stage) -> None:
+    comparison = compare(ours.record, theirs.record, bench.job.mesh)
+    stage.facts |= {
+        "batches": ours.record.batches,
+        "tolerance": TOLERANCE,
+        "largest_errors": comparison.largest,
+        "losses": [
+            [float(loss.double().mean()) for loss in values[""]]
+            for moment, values in ours.record.moments.items()
+            if moment.what == "loss" and values
+        ],
+    }
+    if found := _reproducible(comparison.differences, bench, ours, theirs, stage):
+        _look_closer(found, bench, ours, theirs, stage)
+    _judge_dropout(bench, ours, stage)
+    _judge_round_trip(bench, ours, stage)
+    _judge_coverage(bench, ours.record, stage)
+    if batch := first_batch_without_a_number(theirs.record):
+        stage.problems.append(f"The loss is not finite in batch {batch}, sharded or not.")
+
+
+def first_batch_without_a_number(record: Record) -> int | None:
+    for moment, values in record.moments.items():
+        if moment.what == "loss" and not all(own.isfinite().all() for own in values.get("", ())):
+            return moment.batch
+    return None
+
+
+def _reproducible(
+    found: list[Difference], bench: Bench, ours: Run, theirs: Run, stage: Stage
+) -> list[Difference]:
+    """Leave out what the unsharded job does not repeat either, such as a logged time."""
+    if not found or (again := bench.reference(ours)).error:
+        return found
+    unsteady = {one.key for one in compare(again.record, theirs.record, bench.job.mesh).differences}
+    unsteady &= {one.key for one in found}
+    if logged := sorted({name for moment, name in unsteady if moment.what == "logged value"}):
+        stage.unchecked.append(f"The logged {some(logged)}: two unsharded runs disagree on it.")
+    if any(moment.what != "logged value" for moment, _ in unsteady):
+        stage.give_up(
+            "Two unsharded runs from one seed give different numbers, so nothing can be compared."
+            " Draw random numbers from the global generators of torch, numpy or random."
+        )
+        return []
+    bench.unsteady |= {name for _, name in unsteady}
+    return [one for one in found if one.key not in unsteady]
+
+
+def _look_closer(
+    found: list[Difference], bench: Bench, ours: Run, theirs: Run, stage: Stage
+) -> None:
+    """Rounding errors vanish in a wider type, and faults do not."""
+    assert ours.plan is not None
+    bits = ours.bits
+    large = [one for one in found if one.coarse > _ROUNDING[bits]]
+    noise = 0.05 if bits == 16 else 0.0
+    if large and bits > 16:
+        start = [one for one in found if one.moment == large[0].moment]
+        first = found if found[0].moment.batch == large[0].moment.batch else start
+        stage.problems.append(explain(first, ours.record, theirs.record, ours.plan, noise))
+        return
+    wider, name = _WIDER[bits]
+    wide = bench.sharded(wider)
+    wide_reference = bench.reference(wide, wider)
+    if error := wide.error or wide_reference.error or (wide.bits <= bits):
+        if large:
+            stage.problems.append(explain(large, ours.record, theirs.record, ours.plan, noise))
+        else:
+            why = places.described(error) if isinstance(error, Exception) else "It fixes its types."
+            stage.give_up(
+                f"{explain(found, ours.record, theirs.record, ours.plan, noise)} That may be"
+                f" rounding, but the job does not run in {name}, which would tell. {why}"
+            )
+        return
+    differences = compare(wide.record, wide_reference.record, bench.job.mesh).differences
+    if left := [one for one in differences if one.name not in bench.unsteady]:
+        _look_closer(left, bench, wide, wide_reference, stage)
+    else:
+        stage.notes.append(
+            f"The {bits}-bit differences are rounding: in {name} the two runs agree."
+        )
+    if large and not stage.problems:
+        words = explain(large, ours.record, theirs.record, ours.plan, noise)
+        stage.give_up(f"{words} In {name} it agrees, but that is a lot for {bits}-bit rounding.")
+
+
+def _judge_dropout(bench: Bench, ours: Run, stage: Stage) -> None:
+    assert ours.plan is not None
+    dropout = bench.dropout
+    for name in sorted(dropout.not_split):
+        stage.problems.append(
+            f"{name} drops elements between a column and a row split, from a tensor that is not"
+            " split, so tensor peers drift apart."
+            f"{rules_near(name, ours.plan)}"
+        )
+    if dropout.shapes:
+        stage.notes.append(
+            f"Dropout within a tensor split ({some(sorted(dropout.shapes), 1)}) kept every element"
+            " in both runs: tensor peers draw masks of their own there."
+        )
+    if dropout.other_draws and stage.problems:
+        doubted, stage.problems = stage.problems, []
+        stage.give_up(
+            f"{some(sorted(dropout.other_draws))} draws random numbers within a tensor split, which"
+            f" no unsharded run repeats. That may be why: {doubted[0]}"
+        )
+
+
+def _judge_round_trip(bench: Bench, ours: Run, stage: Stage) -> None:
+    trip = ours.round_trip
+    assert trip is not None
+    stage.facts["checkpoint_round_trip"] = not (trip.error or trip.changed)
+    if trip.changed:
+        stage.problems.append(f"A checkpoint does not bring back {some(trip.changed)}.")
+    elif trip.error is not None:
+        words = f"Saving a checkpoint and resuming from it failed. {places.described(trip.error)}"
+        saves = bench.job.make_trainer_args().get("enable_checkpointing") is not False
+        certain = saves and not bench.is_own_limit(trip.error)
+        (stage.problems if certain else stage.unchecked).append(words)
+
+
+def _judge_coverage(bench: Bench, record: Record, stage: Stage) -> None:
+    """Agreement on nothing is no pass."""
+    moments = record.moments.items()
+    gradients = [values for moment, values in moments if moment.what == "gradient"]
+    first, *_, last = [values for moment, values in moments if moment.what == "weight"] * 2
+    moved = any(last[name].value is not whole.value for name, whole in first.items())
+    stage.facts["optimizer_steps"] = len(gradients)
+    if not moved and not stage.problems:
+        stage.give_up(
+            f"No weight changed in {counted(record.batches, 'batch')}, so training itself was not"
+            " compared. Raise check.steps, or look at the data and the learning rate."
+        )
+    reached = {name for own in gradients for name, whole in own.items() if whole.value.any()}
+    if moved and (idle := sorted(record.trainable - reached)):
+        stage.unchecked.append(f"The gradients of {some(idle)}: these batches gave them none.")
+    if not record.validated:
+        if RunningStage.VALIDATING in bench.feed.sources:
+            stage.unchecked.append("Validation: no batch of it ran.")
+    elif not any(v for m, v in moments if m.what in ("validation result", "logged value")):
+        stage.unchecked.append("Validation's numbers: it ran, but logs and returns none.")

@@ -1,0 +1,101 @@
+"""Where in the user's code something happened."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import lightning
+import lightning_utilities
+import torch
+import torchmetrics
+from torch import nn
+
+from shardtrain.errors import ShardingError
+
+_PACKAGE = Path(__file__).parents[1]
+_OWNERS = {
+    _PACKAGE / "tasks": "user",
+    _PACKAGE / "dryrun": "dryrun",
+    _PACKAGE / "_torch.py": "torch",
+    _PACKAGE: "engine",
+    Path(torch.__file__).parent: "torch",
+    Path(torchmetrics.__file__).parent: "lightning",
+    Path(lightning_utilities.__file__).parent: "lightning",
+    Path(lightning.__file__).parent: "lightning",
+    Path(sysconfig.get_path("purelib")): "user",  # before the standard library, which may hold it
+    Path(sysconfig.get_path("stdlib")): "torch",
+}
+_LONGEST_MESSAGE = 600
+
+
+@cache
+def _owner_of_file(file: str) -> str:
+    return next((owner for top, owner in _OWNERS.items() if Path(file).is_relative_to(top)), "user")
+
+
+def owner(frame: FrameType) -> str:
+    """One of user (model libraries too), engine, dryrun, lightning and torch."""
+    return _owner_of_file(frame.f_code.co_filename)
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames from the innermost outwards, less the dry run's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if owner(frame) != "dryrun":
+            yield frame
+        frame = frame.f_back
+
+
+def caller() -> FrameType:
+    """The innermost frame outside torch."""
+    return next(frame for frame in callers() if owner(frame) != "torch")
+
+
+def place(frame: FrameType, line: int | None = None) -> str:
+    file = frame.f_code.co_filename.rpartition("site-packages/")[2]
+    return f"{file.removeprefix(f'{Path.cwd()}/')}:{line or frame.f_lineno}"
+
+
+def module_of(frame: FrameType) -> nn.Module | None:
+    if frame.f_code.co_name != "forward":
+        return None
+    found = frame.f_locals.get("self")
+    return found if isinstance(found, nn.Module) else None
+
+
+def failing_module(error: BaseException, root: nn.Module) -> str | None:
+    """The name of the innermost module whose forward the error passed through."""
+    names = {module: name for name, module in root.named_modules()}
+    modules = [module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((names[module] for module in reversed(modules) if module in names), None)
+
+
+def described(error: BaseException) -> str:
+    """One sentence, with the last line of the user's that the error passed through."""
+    text = " ".join(str(error).split())
+    if isinstance(error, ShardingError):
+        return str(error)
+    frames = list(traceback.walk_tb(error.__traceback__))
+    start = next((n for n, (frame, _) in enumerate(frames) if owner(frame) == "dryrun"), 0)
+    own = [entry for entry in frames[start:] if owner(entry[0]) == "user"] or frames
+    where = f" at {place(*own[-1])}" if own else ""
+    text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
+    if type(error).__module__.startswith(__package__):
+        return f"{text[0].upper()}{text[1:]}{where}."
+    return f"{type(error).__name__}{where}: {text.rstrip('.')}."
+
+
+def raised_by_dry_run(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return owner(frame) == "dryrun" and not isinstance(error, ShardingError)
+
+
+def needs_gpu(error: BaseException) -> bool:
+    """Whether the job failed only because it asks for a GPU by name."""
+    signs = ("compiled with cuda", "nvidia", "no cuda", "'cuda' backend", "'cpu' backend", "on gpu")
+    return not isinstance(error, ShardingError) and any(s in str(error).lower() for s in signs)

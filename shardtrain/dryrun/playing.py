@@ -1,0 +1,102 @@
+"""Strategies for one process that plays ranks which nobody has started."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.trainer.connectors import data_connector
+from typing_extensions import override
+
+from shardtrain import _torch
+from shardtrain.comm.real import DEFAULT_TIMEOUT, RealWorld
+from shardtrain.comm.world import World
+from shardtrain.dryrun.job import patched
+from shardtrain.plan.mesh import Mesh
+from shardtrain.runtime.deferred import deferred_init
+from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.strategy.strategy import ShardedStrategy
+
+
+@contextmanager
+def without_real_groups() -> Iterator[None]:
+    """A real group would wait for ranks that do not exist."""
+    new_group = dist.new_group
+
+    def fake_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return new_group(ranks)
+
+    with (
+        patched(dist, "new_group", fake_group),
+        patched(data_connector, "_InfiniteBarrier", nullcontext),
+    ):
+        yield
+
+
+@contextmanager
+def one_rank_of(mesh: Mesh, rank: int, kind: type[RealWorld] = RealWorld) -> Iterator[Any]:
+    """A real world whose collectives move nothing."""
+    _torch.init_fake_process_group(mesh.size(), rank)
+    try:
+        yield kind(mesh, torch.device("cpu"), native=True, timeout=DEFAULT_TIMEOUT)
+    finally:
+        dist.destroy_process_group()
+
+
+class _NoCluster(LightningEnvironment):
+    """Deaf to the variables of a Slurm allocation or torchrun, in which a dry run may start."""
+
+    @property
+    @override
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @override
+    def local_rank(self) -> int:
+        return 0
+
+    @override
+    def node_rank(self) -> int:
+        return 0
+
+
+class Playing(MeshStrategy):
+    """Goes before the strategy proper, among a class's bases."""
+
+    def play(self, world: World | None) -> Any:
+        self.cluster_environment = _NoCluster()
+        self._played = world
+        return self
+
+    @override
+    def set_world_ranks(self) -> None:
+        super().set_world_ranks()
+        if self._played is not None and self.cluster_environment is not None:
+            self.cluster_environment.set_global_rank(
+                self._played.mesh.rank(self._played.positions[0])
+            )
+
+    @override
+    def _join_world(self) -> World:
+        assert self._played is not None
+        return self._played
+
+
+class Weightless(Playing, ShardedStrategy):
+    """What the module's `setup` builds takes no memory, as what `configure_model` builds."""
+
+    @override
+    def setup_environment(self) -> None:
+        self.set_world_ranks()
+        self._world = self._played
+
+    def defer_setup_hook(self, module: Any) -> None:
+        setup = module.setup
+
+        def deferred(stage: str) -> None:
+            with deferred_init():
+                setup(stage=stage)
+
+        module.setup = deferred

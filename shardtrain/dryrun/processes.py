@@ -1,0 +1,99 @@
+"""Stage 4: the same comparison on a few real Gloo processes, which Lightning's launcher starts."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import cloudpickle
+
+from shardtrain.dryrun import places
+from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.numerics import room
+from shardtrain.dryrun.numerics.stage import SHRINK, bytes_needed, fit_to_machine
+from shardtrain.dryrun.planning import plan_of
+from shardtrain.dryrun.report import Stage
+from shardtrain.dryrun.settings import Check
+
+_BYTES_PER_PROCESS = 2**29
+# They would make the ranks take themselves for part of the allocation that the dry run is in.
+_LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "MASTER_", "PL_")
+_RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_TIMEOUTS_IN_ALL = 10
+_LINES_SHOWN = 8
+
+
+def check_processes(job: Job, check: Check, stage: Stage) -> None:
+    job = fit_to_machine(job, check.processes, 1, stage)
+    plan, ranks = plan_of(job)[1], job.mesh.size()
+    try:
+        room.require(ranks * (_BYTES_PER_PROCESS + bytes_needed(plan, job, check.steps)))
+    except room.TooLarge as reason:
+        stage.give_up(f"{ranks} processes are too much for this machine: {reason}. {SHRINK}")
+        return
+    try:
+        orders = cloudpickle.dumps((job, check))
+    except Exception as error:
+        stage.give_up(f"The job cannot be sent to other processes. {places.described(error)}")
+        return
+    with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(orders)
+        finished = _launch(folder, _TIMEOUTS_IN_ALL * max(check.timeout, 60))
+        _collect(folder, finished, stage)
+
+
+def _launch(folder: Path, seconds: float) -> bool:
+    """Whether the ranks ended by themselves."""
+    env = {k: v for k, v in os.environ.items() if k not in _RANKS and not k.startswith(_LAUNCHERS)}
+    env |= {
+        "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TMPDIR": str(folder),  # ranks that are killed leave their files behind
+    }
+    command = [sys.executable, "-m", "shardtrain.dryrun.rank", str(folder)]
+    with (folder / "log").open("wb") as log:
+        first = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + seconds
+        while first.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return first.returncode is not None
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(first.pid, signal.SIGKILL)
+        first.wait()
+
+
+def _collect(folder: Path, finished: bool, stage: Stage) -> None:
+    """The first rank to fail has the cause; the others only saw it fail."""
+    results = sorted(folder.glob("*.result"))
+    if results:
+        found: Stage = pickle.loads(results[0].read_bytes())
+        stage.problems += found.problems
+        stage.unchecked += found.unchecked
+        stage.notes += found.notes
+        stage.facts |= found.facts
+        stage.complete, stage.config_is_wrong = found.complete, found.config_is_wrong
+        return
+    lines = (folder / "log").read_text(errors="replace").strip().splitlines()[-_LINES_SHOWN:]
+    output = " Their last output:\n" + "\n".join(lines) if lines else ""
+    if not finished:
+        stage.give_up(f"The ranks did not finish in time. Raise check.timeout.{output}")
+    elif (folder / "started").exists():
+        stage.problems.append(f"The ranks stopped before the end.{output}")
+    else:
+        stage.give_up(f"The ranks could not load the job.{output}")

@@ -1,0 +1,205 @@
+"""The report, for a terminal and as files. Everything from the job is text, never markup."""
+
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.rule import Rule
+from rich.table import Table
+from rich.text import Text
+
+from shardtrain.dryrun.report import Report, Stage, counted, size
+
+_COLOURS = {"passed": "green", "failed": "red", "could not run": "yellow"}
+_VERDICTS = {
+    0: ("PASSED", "green"),
+    1: ("FAILED", "red"),
+    2: ("FAILED: the config is wrong", "red"),
+    3: ("NO VERDICT: a check could not run", "yellow"),
+}
+_BAR = 32
+_RANK_GROUPS = 8
+_HTML_WIDTH = 120
+
+
+def show(report: Report, console: Console) -> None:
+    canvas = _Canvas(console.encoding)
+    for stage in report.stages:
+        console.print()
+        outcome = (stage.outcome, _COLOURS[stage.outcome])
+        title = Text.assemble(
+            (f"{stage.name}: ", "bold"), outcome, (f" {stage.seconds:.1f} s", "dim")
+        )
+        console.print(Rule(title, align="left", style="dim"))
+        for part in canvas.stage(stage):
+            console.print(part)
+    console.print()
+    console.print(Rule(Text("verdict", "bold"), align="left", style="dim"))
+    for part in canvas.verdict(report):
+        console.print(part)
+
+
+def save(report: Report, folder: Path) -> tuple[Path, Path]:
+    data, page = folder / "dry_run.json", folder / "dry_run.html"
+    data.write_text(json.dumps(_finite(report.to_dict()), indent=1) + "\n", encoding="utf-8")
+    console = Console(record=True, file=io.StringIO(), width=_HTML_WIDTH)
+    show(report, console)
+    console.save_html(str(page))
+    return page, data
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no word for NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Canvas:
+    def __init__(self, encoding: str) -> None:
+        self._encoding = encoding
+        self._full, self._empty = "█·" if encoding.startswith("utf") else "#."
+
+    def text(self, value: object, style: str = "") -> Text:
+        shown = "".join(c if c.isprintable() or c == "\n" else "?" for c in str(value))
+        return Text(shown.encode(self._encoding, "replace").decode(self._encoding), style)
+
+    def bar(self, part: float, whole: float, colour: str) -> Text:
+        filled = min(math.ceil(_BAR * part / whole), _BAR) if whole else 0
+        return Text.assemble((self._full * filled, colour), (self._empty * (_BAR - filled), "dim"))
+
+    def table(
+        self, titles: list[str], rows: Iterable[Iterable[Any]], right: Iterable[int] = ()
+    ) -> Table:
+        table = Table(
+            box=box.SIMPLE_HEAD,
+            show_edge=False,
+            pad_edge=False,
+            show_header=any(titles),
+            padding=(0, 1, 0, 0),
+        )
+        for number, title in enumerate(titles):
+            table.add_column(title, overflow="fold", justify="right" if number in right else "left")
+        for row in rows:
+            table.add_row(*(cell if isinstance(cell, Text) else self.text(cell) for cell in row))
+        return table
+
+    def bullets(self, items: Iterable[str], style: str = "") -> Table:
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column()
+        grid.add_column(overflow="fold")
+        for item in items:
+            grid.add_row(self.text("-", style), self.text(item, style))
+        return grid
+
+    def stage(self, stage: Stage) -> Iterator[RenderableType]:
+        facts = stage.facts
+        if "rows" in facts:
+            yield from self.plan(facts)
+        if "state_bytes" in facts:
+            yield from self.capacity(facts)
+        if "largest_errors" in facts:
+            yield from self.numerics(facts)
+        if stage.notes:
+            yield self.bullets(stage.notes)
+
+    def plan(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+        units, rows = facts["units"], facts["rows"]
+        largest = max(units, key=lambda unit: unit["bytes"], default={"name": "", "bytes": 0})
+        yield self.text(
+            f"{facts['parameters']:,} parameters ({facts['trainable_parameters']:,} trainable) on"
+            f" {_mesh(facts['mesh'])}.\n{counted(len(units), 'unit')},"
+            f" {len(facts['checkpointed'])} recomputed in backward; the largest is"
+            f" {largest['name'] or 'the root'}, {size(largest['bytes'])}.\n"
+        )
+        columns = {
+            "parameter": [_name(row) for row in rows],
+            "shape": ["x".join(map(str, row["shape"])) or "scalar" for row in rows],
+            "spec": [
+                _ruled(row["spec"] + " lookup" * row["lookup"], row["spec_rule"]) for row in rows
+            ],
+            "parallel": [_ruled(row["style"] or "", row["style_rule"]) for row in rows],
+            "shard ranks": [row["ranks"] for row in rows],
+        }
+        columns = {title: cells for title, cells in columns.items() if any(cells)}
+        for unit, members in groupby(range(len(rows)), lambda n: rows[n]["unit"]):
+            cells = [[column[n] for column in columns.values()] for n in members]
+            yield self.table([f"unit {unit or '(root)'}", *list(columns)[1:]], cells)
+            yield Text()
+        held = facts["weight_bytes_per_rank"]
+        bars = [(ranks, self.bar(n, max(held), "cyan"), size(n)) for ranks, n in _rank_groups(held)]
+        yield self.table(["ranks", "weights held by each", ""], bars, right=[2])
+
+    def capacity(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+        parts = facts.get("peak_parts") or facts["state_bytes"]
+        total, usable = sum(parts.values()), facts["usable_bytes"]
+        whole = max(total, usable or 0)
+        rows = [
+            (name.replace("_", " "), self.bar(n, whole, "cyan"), size(n))
+            for name, n in parts.items()
+        ]
+        over = usable is not None and total > usable
+        name = "peak" if facts.get("peak_parts") else "state alone"
+        rows.append((name, self.bar(total, whole, "red" if over else "green"), size(total)))
+        if usable is not None:
+            held_back = f"{size(facts['memory_bytes'])} less {facts['reserve']:.0%}"
+            rows.append((held_back, self.bar(usable, whole, "blue"), size(usable)))
+        yield self.table(
+            [f"rank {facts['rank']}, {facts['device']}", "memory", ""], rows, right=[2]
+        )
+        if found := facts.get("collectives"):
+            yield Text()
+            calls = [(c["kind"], c["axis"], f"{c['calls']:,}", size(c["bytes"])) for c in found]
+            yield self.table(["per step", "axis", "calls", "bytes"], calls, right=[2, 3])
+
+    def numerics(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+        trip = ", and a checkpoint round trip" * facts["checkpoint_round_trip"]
+        steps = counted(facts["optimizer_steps"], "optimizer step")
+        yield self.text(f"{steps} on {_mesh(facts['mesh'])}{trip}.\n")
+        errors = [(what, f"{error:.1e}") for what, error in facts["largest_errors"].items()]
+        yield self.table(
+            ["against the unsharded model", "largest relative error"], errors, right=[1]
+        )
+
+    def verdict(self, report: Report) -> Iterator[RenderableType]:
+        words, colour = _VERDICTS[report.exit_status]
+        yield self.text(words, f"bold {colour}")
+        if report.problems:
+            yield self.bullets(report.problems, "red")
+        if report.unchecked:
+            yield self.text("\nNot checked", "bold")
+            yield self.bullets(report.unchecked)
+
+
+def _mesh(mesh: dict[str, int]) -> str:
+    axes = " x ".join(f"{axis} {count}" for axis, count in mesh.items())
+    return f"{counted(math.prod(mesh.values()), 'rank')} ({axes})"
+
+
+def _name(row: dict[str, Any]) -> str:
+    name = row["name"].removeprefix(f"{row['unit']}.")
+    return " = ".join([name, *row["tied"]]) + " (frozen)" * (not row["trainable"])
+
+
+def _ruled(choice: str, rule: str | None) -> str:
+    return f"{choice} ({rule})" if rule else choice
+
+
+def _rank_groups(held: list[int]) -> list[tuple[str, int]]:
+    """Runs of ranks that hold equally much, or else equal stretches with their fullest rank."""
+    runs = [list(run) for _, run in groupby(range(len(held)), held.__getitem__)]
+    if len(runs) > 2 * _RANK_GROUPS:
+        length = -(-len(held) // _RANK_GROUPS)
+        runs = [list(range(n, min(n + length, len(held)))) for n in range(0, len(held), length)]
+    return [
+        (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]), max(held[rank] for rank in run))
+        for run in runs
+    ]

@@ -1,0 +1,96 @@
+"""What a dry run found."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Stage:
+    """One stage's findings. `facts` is plain data, and differs from stage to stage."""
+
+    name: str
+    problems: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    complete: bool = True
+    config_is_wrong: bool = False
+    seconds: float = 0.0
+
+    def give_up(self, reason: str) -> None:
+        """The stage can neither pass nor fail the job."""
+        self.complete = False
+        self.unchecked.append(reason)
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if self.problems else "passed" if self.complete else "could not run"
+
+
+@dataclass
+class Report:
+    world_size: int
+    stages: list[Stage] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # what no stage that ran looks at
+
+    @property
+    def ok(self) -> bool:
+        """Every requested stage ran, and found no problem."""
+        return self.exit_status == 0
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{stage.name}: {text}" for stage in self.stages for text in stage.problems]
+
+    @property
+    def unchecked(self) -> list[str]:
+        found = [f"{stage.name}: {text}" for stage in self.stages for text in stage.unchecked]
+        return found + self.left_out
+
+    @property
+    def exit_status(self) -> int:
+        if any(stage.config_is_wrong for stage in self.stages):
+            return 2
+        if self.problems:
+            return 1
+        return 0 if all(stage.complete for stage in self.stages) else 3
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "exit_status": self.exit_status,
+            "world_size": self.world_size,
+            "problems": self.problems,
+            "unchecked": self.unchecked,
+            "stages": {
+                stage.name: {
+                    "outcome": stage.outcome,
+                    "seconds": round(stage.seconds, 2),
+                    "notes": list(stage.notes),
+                    **copy.deepcopy(stage.facts),
+                }
+                for stage in self.stages
+            },
+        }
+
+
+def size(count: float) -> str:
+    """Bytes in binary units, as device memory is counted."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            break
+        count /= 1024
+    else:
+        unit = "TiB"
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{plural * (count != 1)}"
+
+
+def some(names: list[str], shown: int = 4) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

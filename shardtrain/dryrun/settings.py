@@ -1,0 +1,75 @@
+"""The keys of `check`."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from shardtrain.plan import values
+
+STAGES = ("plan", "capacity", "numerics", "processes")
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    stages: tuple[str, ...] = STAGES[:3]
+    steps: int = 3
+    memory: int | None = None
+    reserve: float = 0.1
+    shrink: tuple[str, ...] = ()
+    max_ranks: int = 16
+    processes: int = 4
+    timeout: float = 60
+
+
+def read_check(given: Any) -> Check:
+    if isinstance(given, DictConfig):
+        given = OmegaConf.to_container(given, resolve=True)
+    found = values.fields("check", {} if given is None else given, _READERS)
+    return Check(**{name: _READERS[name](f"check.{name}", value) for name, value in found.items()})
+
+
+def _read_stages(key: str, value: object) -> tuple[str, ...]:
+    words = value.split(",") if isinstance(value, str) else value
+    chosen = values.several(key, words, partial(values.choice, known=STAGES))
+    if not chosen:
+        raise values.wrong(key, value, f"at least one of {values.listed(STAGES)}")
+    return tuple(stage for stage in STAGES if stage in chosen)
+
+
+def _read_size(key: str, value: object) -> int:
+    expected = "one device's memory with its unit, such as 80GiB or 80GB"
+    if not (match := _SIZE.fullmatch(str(value).strip().lower()[:40])):
+        raise values.wrong(key, value, expected)
+    number, prefix, binary = match.groups()
+    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    if size < (1 if match[0].endswith("b") else 1000):  # a bare 80 does not mean bytes
+        raise values.wrong(key, value, expected)
+    return size
+
+
+def _read_share(key: str, value: object) -> float:
+    if not 0 <= (share := values.number(key, value)) < 1:
+        raise values.wrong(key, value, "a share from 0 to below 1, such as 0.1")
+    return share
+
+
+def _read_seconds(key: str, value: object) -> float:
+    if (seconds := values.number(key, value)) <= 0:
+        raise values.wrong(key, value, "a positive number of seconds")
+    return seconds
+
+
+_READERS: dict[str, Any] = {
+    "stages": _read_stages,
+    "steps": partial(values.integer, least=1),
+    "memory": _read_size,
+    "reserve": _read_share,
+    "shrink": partial(values.several, read=values.text),
+    "max_ranks": partial(values.integer, least=2),
+    "processes": partial(values.integer, least=2),
+    "timeout": _read_seconds,
+}
