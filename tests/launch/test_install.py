@@ -21,7 +21,12 @@ def source(tmp_path):
     copy = tmp_path / "source"
     for folder in SHIPPED:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in (ROOT / "pyproject.toml", *ROOT.glob("README.md"), *ROOT.glob("LICENSE")):
+    for file in (
+        ROOT / "pyproject.toml",
+        ROOT / "setup.py",
+        *ROOT.glob("README.md"),
+        *ROOT.glob("LICENSE"),
+    ):
         shutil.copy(file, copy)
     return copy
 
