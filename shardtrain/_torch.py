@@ -36,6 +36,7 @@ swap_contents = torch._C._swap_tensor_impl
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 will_run = torch._C._will_engine_execute_node
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten

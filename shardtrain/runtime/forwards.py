@@ -52,6 +52,7 @@ class Checkpointed(_Forward):
             (owner, name, buffer, _torch.version_of(buffer), buffer.clone())
             for owner, name, buffer in buffer_slots(self.module)
         ]
+        found = [(owner, name, before) for owner, name, _, _, before in buffers]
         ran = False
 
         def run(*tensors: Tensor) -> Any:
@@ -68,7 +69,7 @@ class Checkpointed(_Forward):
         output = checkpoint(
             run, *(leaf for leaf in leaves if isinstance(leaf, Tensor)), use_reentrant=False
         )
-        found = [
+        found = [  # copies are worth keeping only of those that changed
             (owner, name, buffer if _torch.version_of(buffer) == version else before)
             for owner, name, buffer, version, before in buffers
         ]

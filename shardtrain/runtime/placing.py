@@ -36,6 +36,26 @@ def place_parameter(
     return sharded
 
 
+def refuse_shared_memory(module: nn.Module, world: World) -> None:
+    """Such parameters are tied on this device, but as sharded ones they would drift apart."""
+    owners: dict[int, tuple[str, bool]] = {}
+    for name, parameter in module.named_parameters():
+        if (
+            type(parameter) is nn.Parameter
+            and parameter.device == world.device
+            and parameter.layout == torch.strided
+            and parameter.numel()
+        ):
+            other, trainable = owners.setdefault(
+                parameter.data_ptr(), (name, parameter.requires_grad)
+            )
+            if other != name and (trainable or parameter.requires_grad):
+                raise ShardingError(
+                    f"{name} and {other} are two parameters in the same memory. To tie them, use"
+                    " one Parameter in both places. To keep them apart, clone one."
+                )
+
+
 def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tensor:
     if isinstance(parameter, Sharded):
         return local_part(whole_value(parameter).to(world.device), plan.layout, world)

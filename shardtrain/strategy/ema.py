@@ -65,6 +65,7 @@ class ShardedEMA(pl.Callback):
                 ]
                 torch._foreach_lerp_(averages, targets, 1 - self.decay)
 
+    @torch.inference_mode(False)  # training must be able to write what evaluation lays out
     def _pairs(
         self, module: pl.LightningModule, *, add_trainable: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -93,9 +94,20 @@ class ShardedEMA(pl.Callback):
             weight.copy_(trained)
         self._trained = []
 
-    # Lightning runs ModelCheckpoint after other callbacks, so it saves the trained weights.
     on_validation_start = on_test_start = on_predict_start = _swap_in
     on_validation_end = on_test_end = on_predict_end = _swap_out
+    on_exception = _swap_out
+
+    @override
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A checkpoint from the middle of an evaluation must resume with the trained weights."""
+        trained = {weight.data_ptr(): value for weight, value in self._trained}
+        state = checkpoint["state_dict"]
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.numel():
+                state[name] = trained.get(value.data_ptr(), value)
 
     @override
     def state_dict(self) -> dict[str, Any]:

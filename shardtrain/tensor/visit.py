@@ -59,6 +59,7 @@ def stand_for(value: Tensor, leaf: Sharded) -> Tensor:
     return cast(Tensor, _StandFor.apply(leaf, [value]))
 
 
+@torch.inference_mode(False)
 def _anchor(world: World) -> Tensor:
     return torch.empty(0, device=world.device, requires_grad=True)
 

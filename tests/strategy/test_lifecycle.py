@@ -232,6 +232,33 @@ def test_the_moving_average_is_spread_over_ranks_and_used_for_validation(ranks):
     assert sum(held) == total and max(held) < 0.6 * total
 
 
+def a_checkpoint_during_validation_has_the_trained_weights():
+    class Saving(Evaluated):
+        def on_validation_epoch_end(self):
+            self.trainer.save_checkpoint("during.ckpt")
+
+    module, resumed = Saving(Stack(), squared), Evaluated(Stack(), squared)
+    trainer = quiet_trainer({"gather_for_eval": True}, callbacks=[ShardedEMA(0.9)])
+    trainer.fit(module, batches(vectors), batches(vectors))
+    quiet_trainer(None).validate(resumed, batches(vectors), ckpt_path="during.ckpt", verbose=False)
+    torch.testing.assert_close(full_state_dict(resumed), full_state_dict(module), rtol=0, atol=0)
+
+
+def test_a_checkpoint_during_validation_has_the_trained_weights(ranks):
+    ranks(2, a_checkpoint_during_validation_has_the_trained_weights)
+
+
+def ties_through_memory_are_refused():
+    net = Stack()
+    net.blocks[0].down.weight = torch.nn.Parameter(net.blocks[0].up.weight.T)
+    with pytest.raises(ShardingError, match=r"down\.weight and .*up\.weight are two parameters"):
+        shard(net, None, world_of())
+
+
+def test_two_parameters_in_one_memory_are_refused(ranks):
+    ranks(2, ties_through_memory_are_refused)
+
+
 def whole_copies_are_refused():
     for callback in (WeightAveraging(), StochasticWeightAveraging(0.1)):
         with pytest.raises(ShardingError, match="ShardedEMA"):

@@ -93,3 +93,8 @@ def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> Any:
         f"{func.__name__} would change the shape or memory of {args[0].store.name}, which is"
         " sharded. Use the form that is not in place, or call it before the Trainer starts."
     )
+
+
+@register(_torch.flatten_rnn_weights)
+def _leave_unflattened(func: Function, args: Args, kwargs: Kwargs) -> None:
+    """`flatten_parameters` on CUDA would move shards into cuDNN's buffer. It works without."""
