@@ -1,5 +1,7 @@
 """First values for a model that was built without any: deferred, or on the meta device."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -21,6 +23,7 @@ from shardtrain.tensor.store import region_of
 
 _ATTRIBUTE = "_unfilled_tensors"
 _SHOWN = 30  # names in an error
+_WORTH_TRIMMING = 2**20  # bytes
 
 
 def replayable(module: nn.Module, world: World) -> set[str]:
@@ -34,6 +37,8 @@ def replayable(module: nn.Module, world: World) -> set[str]:
 def replayed_part(parameter: Tensor, layout: Layout, world: World) -> Tensor:
     """This rank's elements of a deferred parameter. A rank that holds none makes nothing."""
     needed = not _torch.is_faking() and any(layout.local_numel(at) for at in world.positions)
+    if needed and parameter.nbytes >= _WORTH_TRIMMING:
+        _return_freed_memory()
     read = reader(parameter) if needed else None
 
     def fill(at: Position) -> Tensor:
@@ -44,6 +49,12 @@ def replayed_part(parameter: Tensor, layout: Layout, world: World) -> Tensor:
         return local
 
     return cast(Tensor, world.each(fill))
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that freed pieces leave, which add up to most of a second share."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def blank_part(parameter: Tensor, layout: Layout, world: World) -> Tensor:
