@@ -181,20 +181,51 @@ def on_rank(value: Any, rank: int) -> Any:
     return _local_tensor._map_to_rank_local_val(value, rank)
 
 
+def local_tensor(values: list[Tensor]) -> LocalTensor:
+    """With equal geometry, the wrapper has it too: C++ then need not ask Python for every size."""
+    first = values[0]
+    if first.layout != torch.strided or first.is_conj() or first.is_neg():
+        return LocalTensor(dict(enumerate(values)))
+    shape, stride = first.shape, first.stride()
+    for value in values:
+        if value.shape != shape or value.stride() != stride:
+            return LocalTensor(dict(enumerate(values)))
+    joined: Any = make_wrapper(
+        LocalTensor, shape, stride, first.storage_offset(), dtype=first.dtype
+    )
+    torch._C._set_throw_on_mutable_data_ptr(joined)
+    joined._local_tensors, joined._size = dict(enumerate(values)), list(shape)
+    joined._ranks = frozenset(joined._local_tensors)
+    return joined  # type: ignore[no-any-return]
+
+
 def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any]) -> Any:
     """What a dispatch mode returns for an operation that gave these results, one per rank."""
-    if returns_its_argument(op):
-        if torch.Tag.inplace_view in op.tags:
+    first = results[0]
+    if op._schema.is_mutable and returns_its_argument(op):
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], LocalTensor):
             args[0]._sync_meta()
+            return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, args[0])
         written = written_arguments(op, args, kwargs)
         return written[0] if len(op._schema.returns) == 1 else tuple(written)
-    joined = _local_tensor._combine_rank_results(dict(enumerate(results)), None)
-    return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, joined)
+    if isinstance(first, Tensor):
+        joined: Any = local_tensor(results)
+    elif isinstance(first, list | tuple) and len(set(map(len, results))) == 1:
+        joined = type(first)(
+            local_tensor(list(own)) if isinstance(own[0], Tensor) else own[0]
+            for own in zip(*results, strict=True)
+        )
+    else:
+        return _local_tensor._combine_rank_results(dict(enumerate(results)), None)
+    if op.is_view:
+        for view in [joined] if isinstance(first, Tensor) else joined:
+            torch._functionalize_unsafe_set(view, args[0])  # type: ignore[attr-defined]
+    return joined
 
 
 def replace_tensors_by_rank(tensor: LocalTensor, values: list[Tensor]) -> None:
     """`tensor.data = ...`, which by itself changes only the wrapper."""
-    other = LocalTensor(dict(enumerate(values)))
+    other = local_tensor(values)
     Tensor.data.__set__(tensor, other)  # type: ignore[attr-defined]
     tensor._local_tensors, tensor._size = other._local_tensors, other._size
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
+from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.watch import Watch
 from shardtrain.comm.world import Op, Pending, Sizes, World
@@ -23,7 +24,6 @@ from shardtrain.plan.mesh import Axis, Mesh, Position
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _ALL_FAIL_WITHIN = timedelta(seconds=2)
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _AXES: tuple[Axis, ...] = ("world", "shard", "replicate", "tensor", "data", "model")
 _worlds: dict[tuple[Any, ...], "RealWorld"] = {}
 
@@ -64,8 +64,8 @@ class RealWorld(World):
         backend = str(dist.get_backend())
         self._fake = backend == "fake"
         self._on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
-        # Gloo's own all-gather and reduce-scatter take three times as long as pairwise exchanges.
-        self._pairwise = self._on_gloo and not native
+        on_gloo = NativeOnGloo if native else Pairwise
+        self._algorithms = on_gloo() if self._on_gloo else Native()
         self._timeout = timeout
         self._made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
         self._groups = {axis: self._group(axis, "data") for axis in _AXES if mesh.size(axis) > 1}
@@ -221,92 +221,17 @@ class RealWorld(World):
 
         return Pending(finish)
 
-    def _exchange(
-        self, group: dist.ProcessGroup, sent: Tensor, to: int, received: Tensor, source: int
-    ) -> Any:
-        sent_sizes, received_sizes = [0] * group.size(), [0] * group.size()
-        sent_sizes[to], received_sizes[source] = len(sent), len(received)
-        return dist.all_to_all_single(
-            received, sent, received_sizes, sent_sizes, group, async_op=True
-        )
-
     @override
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
-        group = self._groups[axis]
-        members, own = group.size(), group.rank()
-        whole = local.new_empty(len(local) * members if sizes is None else sum(sizes))
-        if sizes is None and not self._pairwise:
-            return self._pending(
-                [_torch.all_gather_single(whole, local, group, async_op=True)], lambda: whole
-            )
-        parts = whole.split_with_sizes(list(sizes or [len(local)] * members))
-        if self._pairwise:
-            pairs = [
-                ((own + shift) % members, (own - shift) % members) for shift in range(1, members)
-            ]
-            works = [
-                self._exchange(group, local, to, parts[source], source) for to, source in pairs
-            ]
-            parts[own].copy_(local)
-        else:
-            parts[own].copy_(local)
-            works = [
-                dist.broadcast(part, group=group, async_op=True, group_src=source)
-                for source, part in enumerate(parts)
-                if len(part)
-            ]
-        return self._pending(works, lambda: whole)
+        return self._pending(*self._algorithms.all_gather(self._groups[axis], local, sizes))
 
     @override
     def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
-        group = self._groups[axis]
-        members, own = group.size(), group.rank()
-        if sizes is None and not self._pairwise:
-            return self._native_reduce_scatter(whole, group)
-        parts = whole.split_with_sizes(list(sizes or [len(whole) // members] * members))
-        if not self._pairwise:
-            works = [
-                dist.reduce(part, group=group, async_op=True, group_dst=to)
-                for to, part in enumerate(parts)
-                if len(part)
-            ]
-            return self._pending(works, parts[own].clone)
-        received = [torch.empty_like(parts[own]) for _ in range(1, members)]
-        works = [
-            self._exchange(
-                group,
-                parts[(own + shift) % members],
-                (own + shift) % members,
-                part,
-                (own - shift) % members,
-            )
-            for shift, part in enumerate(received, 1)
-        ]
-
-        def total() -> Tensor:
-            for part in (parts[own], *received[1:]):
-                received[0].add_(part)
-            return received[0]
-
-        return self._pending(works, total)
-
-    def _native_reduce_scatter(self, whole: Tensor, group: dist.ProcessGroup) -> Pending[Tensor]:
-        part = whole.new_empty(len(whole) // group.size())
-        work = _torch.reduce_scatter_single(part, whole, group=group, async_op=True)
-        if not self._on_gloo:
-            return self._pending([work], lambda: part)
-
-        def result() -> Tensor:
-            work.wait()
-            return part
-
-        # Gloo cannot wait for this one in short turns. A barrier shows that all ranks started it.
-        return self._pending([dist.barrier(group, async_op=True)], result)
+        return self._pending(*self._algorithms.reduce_scatter(self._groups[axis], whole, sizes))
 
     @override
     def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]:
-        work = dist.all_reduce(tensor, _OPS[op], self._groups[axis], async_op=True)
-        return self._pending([work], lambda: tensor)
+        return self._pending(*self._algorithms.all_reduce(self._groups[axis], tensor, op))
 
     @override
     def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:

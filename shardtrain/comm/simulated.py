@@ -12,16 +12,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
+from shardtrain.comm.algorithms import COMBINE
 from shardtrain.comm.world import Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, Position
 
 T = TypeVar("T")
-_OPS: dict[Op, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class SimulatedWorld(World):
         """One value that stands for these, one per rank: the inverse of `split`."""
         first = values[0]
         if isinstance(first, Tensor):
-            return _torch.LocalTensor({rank: value.detach() for rank, value in enumerate(values)})
+            return _torch.local_tensor([value.detach() for value in values])
         if type(first) in (list, tuple) and any(isinstance(item, Tensor) for item in first):
             return type(first)(self.join(list(items)) for items in zip(*values, strict=True))
         return first if all(value == first for value in values) else PerRank(values)
@@ -209,7 +205,7 @@ class SimulatedWorld(World):
 
     @override
     def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]:
-        return self._overwrite(tensor, axis, lambda own: reduce(_OPS[op], own))
+        return self._overwrite(tensor, axis, lambda own: reduce(COMBINE[op], own))
 
     @override
     def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from math import prod
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ from shardtrain.plan.mesh import Position
 
 _ALIGNMENT = 8  # elements; GPU kernels want weights on 16-byte boundaries
 Gradients = Sequence[Tensor | None]
+
+
+class _Place(NamedTuple):
+    start: int
+    numel: int
+    shape: Shape
+    strides: Shape
 
 
 class Packing(ABC):
@@ -71,17 +78,23 @@ class _InARow(Packing):
     @abstractmethod
     def _joined_length(self, at: Position) -> int: ...
 
-    def _places(self, at: Position) -> list[tuple[int, int, Shape]]:
+    def _places(self, at: Position) -> list[_Place]:
         shapes = [layout.slice_shape(at.tensor) for layout in self.layouts]
         return [
-            (start, prod(shape), shape)
+            _Place(
+                start,
+                prod(shape),
+                shape,
+                tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))),
+            )
             for start, shape in zip(self._starts(at), shapes, strict=True)
         ]
 
     def unpack(self, at: Position, joined: Tensor) -> list[Tensor]:
+        offset = joined.storage_offset()
         return [
-            joined.narrow(0, start, numel).view(shape).data
-            for start, numel, shape in self.places(at)
+            joined.as_strided(shape, strides, offset + start).data
+            for start, _, shape, strides in self.places(at)
         ]
 
     def pack(
@@ -89,11 +102,11 @@ class _InARow(Packing):
     ) -> Tensor:
         joined, filled = torch.empty(self._joined_length(at), dtype=dtype, device=device), 0
         targets, sources = [], []
-        for (start, numel, shape), tensor in zip(self.places(at), slices, strict=True):
+        for (start, numel, shape, strides), tensor in zip(self.places(at), slices, strict=True):
             if tensor is not None:
                 if start > filled:
                     joined[filled:start].zero_()
-                targets.append(joined.narrow(0, start, numel).view(shape))
+                targets.append(joined.as_strided(shape, strides, start))
                 sources.append(tensor)
                 filled = start + numel
         if filled < len(joined):
@@ -121,7 +134,7 @@ class FlatPacking(_InARow):
 
     def _spans(self, at: Position) -> list[Span]:
         spans = []
-        for placement, (start, numel, _) in zip(self._placements, self.places(at), strict=True):
+        for placement, (start, numel, *_) in zip(self._placements, self.places(at), strict=True):
             first, length = placement.span(numel, at.shard)
             spans.append((start + first - at.shard * placement.chunk if length else 0, length))
         return spans
@@ -138,7 +151,7 @@ class ReplicatedPacking(_InARow):
         return self.length(at)
 
     def _spans(self, at: Position) -> list[Span]:
-        return [(start, numel) for start, numel, _ in self.places(at)]
+        return [(start, numel) for start, numel, *_ in self.places(at)]
 
 
 class BoxPacking(Packing):
