@@ -25,8 +25,8 @@ def _edge(tensor: Any) -> Any:
     if not tensor.requires_grad:
         raise RuntimeError(f"Cannot differentiate by {tensor.store.name}: it does not require grad")
     with torch.enable_grad():
-        node: Any = stand_for(stand_in(tensor), tensor).grad_fn
-    return GradientEdge(node.next_functions[0][0], 0)
+        use: Any = stand_for(stand_in(tensor), tensor)  # its node is valid only while it lives
+    return GradientEdge(use.grad_fn.next_functions[0][0], 0)
 
 
 @register(torch.autograd.grad)
