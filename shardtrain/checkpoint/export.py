@@ -5,7 +5,6 @@ import json
 import os
 import uuid
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -100,12 +99,10 @@ def _weights(reader: Reader, ema: bool) -> dict[str, Any]:
             f"{reader.url} holds no averaged weights. They are saved if the Trainer has a"
             " ShardedEMA callback, and save_weights_only is off."
         )
-    averages = callbacks["ShardedEMA"]["weights"]
-    for name, stored in list(weights.items()):
-        if isinstance(stored, StoredTensor) and name in averages:
-            # Under every name of a tied weight, and in the model's own precision.
-            average = StoredTensor(stored.shape, stored.dtype, averages[name].chunks)
-            weights.update({key: average for key, other in weights.items() if other is stored})
+    # By identity, so that every name of a tied weight gets the average.
+    named = callbacks["ShardedEMA"]["weights"].items()
+    averages = {id(weights[name]): average for name, average in named if name in weights}
+    weights.update({name: averages.get(id(stored), stored) for name, stored in weights.items()})
     return weights
 
 
@@ -146,8 +143,8 @@ def _plain(value: Any, path: tree.Path) -> Any:
         return torch.tensor(value) if value.dtype.kind in "biufc" else value.tolist()
     if isinstance(value, Container):
         return tree.rebuild(OmegaConf.to_container(value), _plain, path)
-    if isinstance(value, argparse.Namespace | defaultdict):
-        return tree.rebuild(dict(value) if isinstance(value, dict) else vars(value), _plain, path)
+    if isinstance(value, argparse.Namespace):
+        return tree.rebuild(vars(value), _plain, path)
     return value
 
 

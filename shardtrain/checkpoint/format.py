@@ -24,6 +24,10 @@ def rank_key(rank: int) -> str:
     return f"shardtrain.ranks.{rank}"
 
 
+def describe(key: str) -> str:
+    return f"entry {key.removeprefix(value_key(''))!r}"
+
+
 def reference(key: str, like: str | None) -> dict[str, Any]:
     """`like` names the parameter whose layout the tensor had."""
     return {_REFERENCE: key, "like": like}

@@ -49,20 +49,11 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def _allowing() -> Any:
-    already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
-    return torch.serialization.safe_globals([kind for kind in _ALLOWED if kind not in already])
-
-
-def untrusted_names(data: bytes) -> list[str]:
-    with _allowing():
-        return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-
-
 def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Any:
     """A file that is given by its path is mapped, not read."""
+    already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
     try:
-        with _allowing():
+        with torch.serialization.safe_globals([kind for kind in _ALLOWED if kind not in already]):
             mmap = isinstance(source, str)
             return torch.load(source, map_location="cpu", weights_only=not trusted, mmap=mmap)
     except pickle.UnpicklingError as error:

@@ -2,9 +2,14 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable
-from typing import IO, Any
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +22,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
 
 _ADVICE = "Copy it again, or use an earlier checkpoint."
+_DIRECTORY = 4096  # bytes at the end of a tensor's zip archive that hold its list of records
 
 
 class Reader:
@@ -24,7 +30,7 @@ class Reader:
 
     def __init__(self, url: str | os.PathLike[str], *, trusted: bool = False) -> None:
         self.folder, self.url, self._trusted = Folder(url), os.fspath(url), trusted
-        self._stream: tuple[str, IO[bytes]] | None = None
+        self._stream: tuple[str, Any] | None = None
         listing = self.folder.listing()
         self.index = self._read_index(listing)
         for name, size in self.index.file_sizes().items():
@@ -93,8 +99,11 @@ class Reader:
         return header
 
     def entry(self, key: str) -> Any:
-        where = f"{self.url}, under {key.removeprefix(format.value_key(''))!r},"
-        return self._load(self.index.values[key], where, self._trusted)
+        where = f"The {format.describe(key)} of {self.url}"
+        with self._reading(self.index.values[key]) as data:
+            _records(data)
+        with _torch.without_modes():
+            return pickles.load(io.BytesIO(data), where, trusted=self._trusted)
 
     def value(
         self,
@@ -121,27 +130,54 @@ class Reader:
         for box, extent in stored.chunks.items() if targets else ():
             shared = [(part, *target) for target in targets if (part := _overlap(box, target[0]))]
             if shared:
-                chunk = self._load(extent, "A tensor", trusted=False)
+                with self._reading(extent) as data, _torch.without_modes():
+                    elements = torch.frombuffer(_records(data)["data/0"], dtype=stored.dtype)
+                    chunk = elements.view(box.sizes)
                 with _torch.without_modes():
                     for part, wanted, tensor in shared:
                         tensor[_within(part, wanted)].copy_(chunk[_within(part, box)])
 
-    def _load(self, extent: Extent, what: str, trusted: bool) -> Any:
+    @contextmanager
+    def _reading(self, extent: Extent) -> Iterator[memoryview]:
         try:
             if self._stream is None or self._stream[0] != extent.file:
                 self.close()
                 self._stream = extent.file, self.folder.fs.open(self.folder / extent.file, "rb")
+            data = np.empty(extent.length, np.uint8).data
             self._stream[1].seek(extent.offset)
-            data = io.BytesIO(self._stream[1].read(extent.length))
-            with _torch.without_modes():
-                return pickles.load(data, what, trusted=trusted)
-        except ShardingError:
-            raise
-        except Exception as error:
+            if self._stream[1].readinto(data) != extent.length:
+                raise EOFError("it ends early")
+            yield data
+        except (
+            OSError,
+            EOFError,
+            KeyError,
+            ValueError,
+            RuntimeError,
+            struct.error,
+            zipfile.BadZipFile,
+        ) as error:
             raise ShardingError(
                 f"{self.url} is damaged: {extent.file} cannot be read at byte {extent.offset}"
                 f" ({error}). {_ADVICE}"
             ) from error
+
+
+def _records(data: memoryview) -> dict[str, memoryview]:
+    """The parts of what `torch.save` wrote. `torch.load` would copy them, and check no checksum."""
+    tail = max(len(data) - _DIRECTORY, 0)
+    try:
+        entries = zipfile.ZipFile(io.BytesIO(data[tail:])).infolist()
+    except (zipfile.BadZipFile, ValueError):  # so many records that their list is longer
+        tail, entries = 0, zipfile.ZipFile(io.BytesIO(data)).infolist()
+    records = {}
+    for entry in entries:
+        header = tail + entry.header_offset
+        start = header + 30 + sum(struct.unpack("<HH", data[header + 26 : header + 30]))
+        record = records[entry.filename.partition("/")[2]] = data[start : start + entry.file_size]
+        if entry.CRC and zlib.crc32(record) != entry.CRC:  # torch can be told to write none
+            raise ValueError("its checksum is wrong")
+    return records
 
 
 def _overlap(one: Box, other: Box) -> Box | None:

@@ -1,5 +1,6 @@
 """Takes Lightning's checkpoint dict apart into what this process must write."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,10 +29,15 @@ class Snapshot:
     pieces: list[tuple[str, Box, Tensor]] = field(default_factory=list)
     values: dict[str, bytes] = field(default_factory=dict)
 
-    def untrusted_names(self) -> list[str]:
-        return sorted(
-            {name for data in self.values.values() for name in pickles.untrusted_names(data)}
-        )
+    def distrust(self) -> str | None:
+        """Why loading this would be refused, if it would."""
+        for key, data in self.values.items():
+            try:
+                with _torch.without_modes():
+                    pickles.load(io.BytesIO(data), f"Its {format.describe(key)}")
+            except pickles.UntrustedError as error:
+                return str(error)
+        return None
 
     def detach(self) -> None:
         """Copy the pieces to the host, so that training can go on."""
@@ -64,8 +70,7 @@ def _dumps(key: str, value: Any) -> bytes:
     try:
         return pickles.dumps(value)
     except Exception as error:  # pickling runs the user's own code
-        name = key.removeprefix(format.value_key(""))
-        raise ShardingError(f"checkpoint[{name!r}] cannot be pickled: {error}") from error
+        raise ShardingError(f"Its {format.describe(key)} cannot be pickled: {error}") from error
 
 
 class _Splitter:

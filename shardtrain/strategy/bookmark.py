@@ -7,20 +7,16 @@ state. A bookmark records the place instead, and steers the loops through their 
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import lightning.pytorch as pl
 import numpy as np
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
-from torch.utils.data import IterableDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardtrain.checkpoint.load import Loaded
-from shardtrain.checkpoint.tree import rebuild
 from shardtrain.comm.world import World
-from shardtrain.strategy import model_checkpoint
+from shardtrain.strategy import data_position, model_checkpoint
 
 # Plain data, of which each rank has its own. "after" is what had just ended: a "batch", a
 # "validation", a "run" that stopped inside an epoch, an "epoch", or None inside a batch.
@@ -29,12 +25,8 @@ Bookmark = dict[str, Any]
 
 def take(trainer: pl.Trainer, world: World) -> Bookmark:
     loop = trainer.fit_loop
-    loaders, fetcher = loop._combined_loader, loop._data_fetcher
-    if loaders is None or fetcher is None:
+    if loop._data_fetcher is None:
         return {}
-    states = loaders._state_dicts()
-    # Lightning reads one batch ahead of a loader without a length, so its state is past that one.
-    ahead = getattr(fetcher, "batches", []) if len(states) == len(loaders.flattened) else None
     after, epochs = _just_ended(trainer), loop.epoch_progress.current.processed
     return {
         "after": after,
@@ -42,8 +34,7 @@ def take(trainer: pl.Trainer, world: World) -> Bookmark:
         "epoch": epochs - (after == "run"),
         "accumulating": after in ("batch", "validation") and loop._should_accumulate(),
         "reloaded": loop._last_train_dl_reload_epoch,
-        "loaders": states,
-        "ahead": rebuild(ahead, lambda v, path: v.clone() if isinstance(v, Tensor) else v),
+        "data": data_position.take(loop._data_fetcher),
         **_generators(world),
     }
 
@@ -92,6 +83,7 @@ class Resumption:
         self._bookmarks: list[Bookmark] = loaded.kept
         self._own = loaded.is_own
         self.bookmark = loaded.kept[0]
+        self._place = self.bookmark["data"] if self._own else None
         self._replaced: list[tuple[Any, str]] = []
         self.has_begun = False
 
@@ -116,9 +108,10 @@ class Resumption:
         has_own_position = type(self._trainer.datamodule).__qualname__ in checkpoint  # type: ignore[attr-defined]
         if not self._own:
             losses.append("each rank's random generators (the number of data ranks has changed)")
-        if mark["loaders"] and not self._own:
+        place = mark["data"] or {"states": [], "ahead": None}
+        if place["states"] and not self._own:
             losses.append("the data loaders' state (for the same reason), so samples will repeat")
-        elif inside_epoch and mark["ahead"] is None and not has_own_position:
+        elif inside_epoch and place["ahead"] is None and not has_own_position:
             losses.append(
                 "the position in the epoch's data, so samples will repeat (use torchdata's"
                 " StatefulDataLoader)"
@@ -134,7 +127,7 @@ class Resumption:
         """The bookmark for a checkpoint that is saved before training has moved on."""
         if self._own:
             return self.bookmark
-        return {**self.bookmark, **_generators(self._world), "loaders": [], "ahead": None}
+        return {**self.bookmark, **_generators(self._world), "data": None}
 
     def on_train_start(self) -> None:
         loop, after = self._trainer.fit_loop, self.bookmark["after"]
@@ -149,7 +142,9 @@ class Resumption:
         if after == "epoch":
             for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
                 each.on_iteration_done()
-            self._close_epoch()
+            # Lightning opens the loaders anew for every epoch but the first.
+            prepare = data_position.close_epoch if self.bookmark["epoch"] else data_position.reopen
+            prepare(cast(_DataFetcher, loop._data_fetcher), self._place)
             self._restore_generators()
             self.has_begun = True
         else:
@@ -161,10 +156,7 @@ class Resumption:
         trainer, after = self._trainer, self.bookmark["after"]
         loop = trainer.fit_loop.epoch_loop
         is_over = after is not None and loop.batch_progress.is_last_batch
-        if is_over:
-            self._close_epoch()
-        else:
-            self._reopen(fetcher)
+        (data_position.close_epoch if is_over else data_position.reopen)(fetcher, self._place)
         loop.on_run_start(fetcher)
         self._restore_generators()
         self.has_begun = True
@@ -187,29 +179,6 @@ class Resumption:
     def _count_epoch(self) -> None:
         self._trainer.fit_loop.epoch_progress.increment_processed()
         self._trainer.fit_loop.epoch_progress.increment_completed()
-
-    def _reopen(self, fetcher: _DataFetcher) -> None:
-        if self._own:
-            fetcher.combined_loader._load_state_dicts(self.bookmark["loaders"])
-        if self._own and self.bookmark["ahead"]:
-            _DataFetcher.__iter__(fetcher)  # without reading ahead
-            fetcher.batches = list(self.bookmark["ahead"])  # type: ignore[attr-defined]
-        elif self.bookmark["loaders"] or fetcher.length is not None:
-            iter(fetcher)  # again, now that the samplers know the epoch
-
-    def _close_epoch(self) -> None:
-        """Bring the loaders to the end of the saved epoch, from where the next one shuffles."""
-        loaders = self._trainer.fit_loop._combined_loader
-        if not (self._own and loaders and self.bookmark["loaders"]):
-            return
-        loaders._load_state_dicts(self.bookmark["loaders"])
-        for loader in loaders.flattened:
-            if isinstance(loader, StatefulDataLoader) and loader.next_iter_state:
-                # The state goes to its next iterator, which it would replace if finished.
-                loader.next_iter_state = {**loader.next_iter_state, "_iterator_finished": False}
-                iterator = iter(loader)
-                if not isinstance(loader.dataset, IterableDataset):
-                    next(iterator, None)  # samplers are lazy
 
     def _restore_generators(self) -> None:
         if not self._own:

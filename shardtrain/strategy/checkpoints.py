@@ -22,7 +22,7 @@ from shardtrain.checkpoint.load import load
 from shardtrain.checkpoint.save import save, together
 from shardtrain.checkpoint.snapshot import Snapshot, take_snapshot
 from shardtrain.errors import ShardingError
-from shardtrain.strategy import bookmark, model_checkpoint
+from shardtrain.strategy import bookmark, data_position, model_checkpoint
 from shardtrain.strategy.ranks import MeshStrategy
 
 
@@ -51,6 +51,11 @@ class CheckpointingStrategy(MeshStrategy):
     @abstractmethod
     def _shard(self, trainer: pl.Trainer) -> None: ...
 
+    @property
+    def _first_rank(self) -> int:
+        """Of those that this process plays."""
+        return self.global_rank if self._world is None else self.mesh.rank(self.world.positions[0])
+
     def _note_initial_weights(self) -> None:
         is_new = self._initial is None or self._initial[0] is not self._module
         if self._save_trainable_only and is_new and not _torch.is_faking():
@@ -78,7 +83,7 @@ class CheckpointingStrategy(MeshStrategy):
         left_out = frozen.unchanged(self._module, world, self._initial[1]) if self._initial else {}
         take = partial(self._take_snapshot, checkpoint, left_out)
         snapshot = together(world, "preparing a checkpoint", take)
-        job = partial(save, snapshot, url, self.global_rank)
+        job = partial(save, snapshot, url, self._first_rank)
         if self._saves_in_background:
             self._background = self._background or Background(world, self._timeout)
             self._background_step = trainer.global_step
@@ -97,7 +102,7 @@ class CheckpointingStrategy(MeshStrategy):
     def _take_snapshot(self, checkpoint: dict[str, Any], left_out: Mapping[str, int]) -> Snapshot:
         module, world = self._module, self.world
         notes = {"mesh": vars(world.mesh), "frozen": left_out}
-        if self.is_global_zero:
+        if self._first_rank == 0:
             notes["transformers"] = huggingface.describe(module)
         if left_out:
             weights = copy.copy(checkpoint[format.WEIGHTS])
@@ -105,11 +110,8 @@ class CheckpointingStrategy(MeshStrategy):
                 weights.pop(name, None)
             checkpoint = {**checkpoint, format.WEIGHTS: weights}
         snapshot = take_snapshot(checkpoint, world, notes, self._bookmark())
-        if self._last_saved is None and (names := snapshot.untrusted_names()):
-            rank_zero_warn(
-                f"The checkpoint holds {', '.join(names)}, which is not plain data, so it will"
-                " load only with weights_only=False."
-            )
+        if self._last_saved is None and (reason := snapshot.distrust()):
+            rank_zero_warn(f"This checkpoint will not load by default. {reason}")
         if self._saves_in_background:
             snapshot.detach()
         return snapshot
@@ -136,9 +138,9 @@ class CheckpointingStrategy(MeshStrategy):
 
     def _after_saves(self, change: Callable[[], None]) -> None:
         """Change files on rank 0 alone, once earlier saves have succeeded."""
-        if self.is_global_zero and self._background is not None:
+        if self._first_rank == 0 and self._background is not None:
             self._background.submit(lambda ranks: change())
-        elif self.is_global_zero:
+        elif self._first_rank == 0:
             change()
 
     def link_checkpoint(self, filepath: str, linkpath: str) -> None:
@@ -197,6 +199,11 @@ class CheckpointingStrategy(MeshStrategy):
             optimizers.restore(optimizer, state, self._module, self.world)
 
     @override
+    def process_dataloader(self, dataloader: object) -> object:
+        data_position.watch(dataloader)
+        return dataloader
+
+    @override
     def on_train_start(self) -> None:
         self._final_bookmark = None
         if self._resumption is not None and not self._resumption.has_begun:
@@ -219,6 +226,8 @@ class CheckpointingStrategy(MeshStrategy):
         """For `teardown`, which may follow an exception on this rank alone."""
         if self._resumption is not None:
             self._resumption.end()
+            if not self._resumption.has_begun:
+                self._final_bookmark = self._resumption.unused()
         was_set_up, self._is_set_up, self._resumption = self._is_set_up, False, None
         if was_set_up:
             model_checkpoint.detach(self._module.trainer)

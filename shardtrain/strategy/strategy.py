@@ -37,7 +37,7 @@ _UNVERIFIED = (
 )
 
 
-class _NoLoss:
+class NoLoss:
     """Lightning refuses None from several ranks, as it cannot know that all of them skip the step.
 
     It then divides the loss by the accumulation count, and takes None from there as on one device.
@@ -147,7 +147,7 @@ class ShardedStrategy(CheckpointingStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
         if self._module.trainer.training:
-            return dataloader
+            return super().process_dataloader(dataloader)
         return loaders.even_if_empty(dataloader, self.world)
 
     @override
@@ -168,7 +168,7 @@ class ShardedStrategy(CheckpointingStrategy):
             output = super().training_step(*args, **kwargs)
         if output is None and self._module.automatic_optimization:
             self.barrier("after training_step returned None")
-            return {"loss": _NoLoss()}
+            return {"loss": NoLoss()}
         return output
 
     @override

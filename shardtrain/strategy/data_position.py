@@ -1,0 +1,135 @@
+"""A rank's place in its training data: the loaders' own state, and what that leaves out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from shardtrain.checkpoint.tree import rebuild
+
+Place = dict[str, Any]
+
+
+class _Shuffler:
+    """Draws an epoch's order for a sampler that Lightning has wrapped, and can draw it again.
+
+    Lightning wraps that of `StatefulDataLoader(shuffle=True)` too, which hides its state.
+    """
+
+    def __init__(self, indices: Any) -> None:
+        self._indices = indices
+        self.drawn_from: Any = None
+        self.repeats = False
+
+    def __call__(self) -> None:
+        generators = _generators_of(self._indices._sampler)
+        if self.repeats:
+            _set_rng_states(self.drawn_from[0])
+            _set_states(generators, self.drawn_from[1])
+        self.drawn_from = _collect_rng_states(False), [one.get_state() for one in generators]
+        type(self._indices).reset(self._indices)
+
+
+def watch(loader: object) -> None:
+    """Call this before the loader is first opened."""
+    sampler = _sampler(loader)
+    if isinstance(loader, StatefulDataLoader) and isinstance(sampler, DistributedSamplerWrapper):
+        vars(sampler.dataset)["reset"] = _Shuffler(sampler.dataset)
+
+
+def take(fetcher: _DataFetcher) -> Place:
+    loaders = fetcher.combined_loader
+    states = loaders._state_dicts()
+    # Lightning reads one batch ahead of a loader without a length, so its state is past that one.
+    ahead = getattr(fetcher, "batches", []) if len(states) == len(loaders.flattened) else None
+    return {
+        "states": states,
+        "ahead": rebuild(ahead, lambda v, path: v.clone() if isinstance(v, Tensor) else v),
+        "seeds": [sampler.seed for sampler in _distributed_samplers(loaders)],
+        "orders": [shuffler.drawn_from for shuffler in _shufflers(loaders)],
+        "generators": [generator.get_state() for generator in _loose_generators(loaders)],
+    }
+
+
+def reopen(fetcher: _DataFetcher, place: Place | None) -> None:
+    """Open the loaders inside an epoch. Lightning did so before the samplers knew which."""
+    with _returning(fetcher.combined_loader, place):
+        if place and place["ahead"]:
+            _DataFetcher.__iter__(fetcher)  # without reading ahead
+            fetcher.batches = list(place["ahead"])  # type: ignore[attr-defined]
+        elif (place and place["states"]) or fetcher.length is not None:
+            iter(fetcher)
+
+
+def close_epoch(fetcher: _DataFetcher, place: Place | None) -> None:
+    """Bring the loaders to the end of the saved epoch, from where the next one shuffles."""
+    with _returning(fetcher.combined_loader, place):
+        for loader in fetcher.combined_loader.flattened:
+            if isinstance(loader, StatefulDataLoader) and loader.next_iter_state:
+                # The state goes to its next iterator, which it would replace if finished.
+                loader.next_iter_state = {**loader.next_iter_state, "_iterator_finished": False}
+                iterator = iter(loader)
+                if not isinstance(loader.dataset, IterableDataset):
+                    next(iterator, None)  # samplers are lazy
+
+
+@contextmanager
+def _returning(loaders: CombinedLoader, place: Place | None) -> Iterator[None]:
+    if place is None:
+        yield
+        return
+    loaders._load_state_dicts(place["states"])
+    for sampler, seed in zip(_distributed_samplers(loaders), place["seeds"], strict=False):
+        sampler.seed = seed
+    for shuffler, drawn_from in zip(_shufflers(loaders), place["orders"], strict=False):
+        shuffler.drawn_from, shuffler.repeats = drawn_from, drawn_from is not None
+    yield
+    for shuffler in _shufflers(loaders):
+        shuffler.repeats = False
+    _set_states(_loose_generators(loaders), place["generators"])
+
+
+def _sampler(loader: object) -> Any:
+    if not isinstance(loader, DataLoader):
+        return None
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def _distributed_samplers(loaders: CombinedLoader) -> list[DistributedSampler]:
+    stateful = (one for one in loaders.flattened if isinstance(one, StatefulDataLoader))
+    return [one for one in map(_sampler, stateful) if isinstance(one, DistributedSampler)]
+
+
+def _shufflers(loaders: CombinedLoader) -> list[_Shuffler]:
+    resets = (getattr(one.dataset, "reset", None) for one in _distributed_samplers(loaders))
+    return [reset for reset in resets if isinstance(reset, _Shuffler)]
+
+
+def _loose_generators(loaders: CombinedLoader) -> list[torch.Generator]:
+    """Those that shuffle a loader which keeps no state."""
+    found = []
+    for loader in loaders.flattened:
+        if isinstance(loader, DataLoader) and not isinstance(loader, StatefulDataLoader):
+            sampler = _sampler(loader)
+            if isinstance(sampler, DistributedSamplerWrapper):
+                sampler = sampler.dataset._sampler  # type: ignore[attr-defined]
+            found += _generators_of(loader) + _generators_of(sampler)
+    return found
+
+
+def _generators_of(owner: object) -> list[torch.Generator]:
+    generator = getattr(owner, "generator", None)
+    return [generator] if isinstance(generator, torch.Generator) else []
+
+
+def _set_states(generators: list[torch.Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
