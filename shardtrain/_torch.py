@@ -173,6 +173,16 @@ StorageInfo = filesystem._StorageInfo
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
 
+@contextmanager
+def pushed(mode: Any) -> Iterator[None]:
+    """Inside a mode's own handler, without whatever else its `__enter__` does."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
@@ -208,6 +218,9 @@ def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any])
             return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, args[0])
         written = written_arguments(op, args, kwargs)
         return written[0] if len(op._schema.returns) == 1 else tuple(written)
+    if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        with torch.inference_mode(False):  # a view of an ordinary tensor is an ordinary one
+            return join_results(op, args, kwargs, results)
     if isinstance(first, Tensor):
         joined: Any = local_tensor(results)
     elif isinstance(first, list | tuple) and len(set(map(len, results))) == 1:
@@ -253,7 +266,10 @@ def new_fake_mode() -> Any:
 
 def is_composite(op: Any) -> bool:
     """Such operations reach a dispatch mode whole only in inference mode."""
-    return bool(op.namespace == "aten" and op._can_decompose())
+    try:
+        return bool(op.namespace == "aten" and op._can_decompose())
+    except RuntimeError:  # not an operator of the dispatcher's
+        return False
 
 
 def result_count(op: Any) -> int:

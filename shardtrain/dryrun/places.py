@@ -82,7 +82,9 @@ def described(error: BaseException) -> str:
         return str(error)
     frames = list(traceback.walk_tb(error.__traceback__))
     start = next((n for n, (frame, _) in enumerate(frames) if owner(frame) == "dryrun"), 0)
-    own = [entry for entry in frames[start:] if owner(entry[0]) == "user"] or frames
+    own = [entry for entry in frames[start:] if owner(entry[0]) == "user"] or [
+        entry for entry in frames if owner(entry[0]) != "dryrun"
+    ]
     where = f" at {place(*own[-1])}" if own else ""
     text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
     if type(error).__module__.startswith(__package__):
@@ -91,8 +93,13 @@ def described(error: BaseException) -> str:
 
 
 def raised_by_dry_run(error: BaseException) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return owner(frame) == "dryrun" and not isinstance(error, ShardingError)
+    """Not when the dry run only passed on the job's call of a kernel, or read the job's data."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = max(n for n, frame in enumerate(frames) if owner(frame) != "torch")
+    called = frames[last + 1].f_code.co_name if frames[last + 1 :] else None
+    reads_data = frames[last].f_code.co_name == "has"
+    passed_on = called in ("__call__", "decompose") or reads_data
+    return owner(frames[last]) == "dryrun" and not passed_on and not isinstance(error, ShardingError)
 
 
 def needs_gpu(error: BaseException) -> bool:

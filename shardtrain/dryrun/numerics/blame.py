@@ -73,9 +73,10 @@ def _parent(name: str) -> str:
 
 
 def rules_near(module: str | None, plan: Plan) -> str:
-    if module is None:
-        return ""
-    return rules_under([module], plan) or rules_under([_parent(module)], plan)
+    """Those of the nearest module around this one that has any."""
+    while module and not rules_under([module], plan):
+        module = _parent(module)
+    return "" if module is None else rules_under([module], plan)
 
 
 def rules_under(modules: list[str], plan: Plan) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain._torch import LocalTensor
+from shardtrain.comm.world import World
 from shardtrain.dryrun import places
 from shardtrain.dryrun.job import patched
 from shardtrain.dryrun.numerics.collectives import MISSING
@@ -18,8 +19,11 @@ from shardtrain.dryrun.numerics.shadows import Shadows
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
-_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.allclose}
-_UNIQUE = {aten._unique2, aten.unique_dim}
+_READS = {aten._local_scalar_dense, aten.equal, aten.allclose}
+_SHAPE_QUESTIONS = {
+    aten.dim, aten.size, aten.stride, aten.numel, aten.is_contiguous,
+    aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset,
+}  # fmt: skip
 
 
 class SimulatorLimit(Exception):
@@ -28,6 +32,7 @@ class SimulatorLimit(Exception):
 
 class _Traits(NamedTuple):
     per_rank: bool  # False for collectives and questions about shapes
+    composite: bool
     random: bool
     writes: bool
     reads: bool  # it returns a Python value
@@ -38,6 +43,7 @@ class _Traits(NamedTuple):
 def _traits(func: Any) -> _Traits:
     return _Traits(
         per_rank=func.namespace == "aten" and func.overloadpacket not in (aten.dim, aten.sym_size),
+        composite=_torch.is_composite(func) and func.overloadpacket not in _SHAPE_QUESTIONS,
         random=torch.Tag.nondeterministic_seeded in func.tags,
         writes=_torch.is_mutable(func) or func is aten.native_batch_norm.default,
         reads=func.overloadpacket in _READS,
@@ -57,11 +63,19 @@ class EveryRank(_torch.LocalTensorMode):
         self._room = Room()
         self._pause = ExitStack()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the guard costs more than most operations
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Until `resume`, new tensors are plain: the model and the data are built only once."""
         with self._pause:
             self._pause.enter_context(_torch.without_dispatch_modes())
+            # The mode's own would move the generator to a simulated rank's state.
+            self._pause.enter_context(
+                patched(torch, "initial_seed", torch.default_generator.initial_seed)
+            )
             yield
 
     def resume(self) -> None:
@@ -69,6 +83,9 @@ class EveryRank(_torch.LocalTensorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, _traits(func)
+        if traits.composite:
+            with _torch.pushed(self):
+                return func.decompose(*args, **kwargs)
         if func.namespace == "c10d":
             args = _mapped(args, self._as_local)
             if func in MISSING:
@@ -90,25 +107,32 @@ class EveryRank(_torch.LocalTensorMode):
         return self._answer(results) if traits.reads else self._joined(func, args, kwargs, results)
 
     def _on_each_rank(self, func: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Any]:
-        columns = [self._by_rank(value) for value in (*args, *kwargs.values())]
-        states, results = _torch.random_states_by_rank(self), []
-        # A generator of the user's is one object here, and one equal copy per rank in a real job.
-        private = kwargs.get("generator")
-        start = None if private is None else private.get_state()
-        for rank in range(self._count):
-            own = [column[rank] for column in columns]
-            if private is not None:
-                private.set_state(start)
-            elif traits.random:
-                torch.default_generator.set_state(states[rank][0])
-            results.append(
-                func(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True)))
-            )
-            if traits.random and private is None:
-                states[rank] = (torch.default_generator.get_state(), {})
-            if rank == 0 and isinstance(results[0], Tensor) and not func.is_view:
-                self._room.need(results[0].numel() * results[0].element_size() * self._count)
-        return results
+        by_rank = zip(*map(self._by_rank, args), strict=True) if args else [()] * self._count
+        options = [kwargs] * self._count
+        if next(_tensors(kwargs.values()), None) is not None:
+            columns = zip(*map(self._by_rank, kwargs.values()), strict=True)
+            options = [dict(zip(kwargs, own, strict=True)) for own in columns]
+        calls = zip(by_rank, options, strict=True)
+        if traits.random:
+            return [self._draw(func, rank, *call) for rank, call in enumerate(calls)]
+        own, named = next(calls)
+        first = func(*own, **named)
+        if isinstance(first, Tensor) and not func.is_view:
+            self._room.need(first.numel() * first.element_size() * self._count)
+        return [first, *[func(*own, **named) for own, named in calls]]
+
+    def _draw(self, func: Any, rank: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (private := kwargs.get("generator")) is not None:
+            # One object here, and one equal copy per rank in a real job.
+            before, result = private.get_state(), func(*args, **kwargs)
+            if rank < self._count - 1:
+                private.set_state(before)
+            return result
+        states = _torch.random_states_by_rank(self)
+        torch.default_generator.set_state(states[rank][0])
+        result = func(*args, **kwargs)
+        states[rank] = (torch.default_generator.get_state(), {})
+        return result
 
     def _by_rank(self, value: Any) -> list[Any]:
         if isinstance(value, LocalTensor):
@@ -117,25 +141,25 @@ class EveryRank(_torch.LocalTensorMode):
             return self._shadows.by_rank(value)
         if isinstance(value, torch.SymInt):
             return [_torch.on_rank(value, rank) for rank in range(self._count)]
-        if isinstance(value, list | tuple) and not all(type(item) is int for item in value):
+        if type(value) in (list, tuple) and not all(type(item) is int for item in value):
             return [list(own) for own in zip(*map(self._by_rank, value), strict=True)]
         return [value] * self._count
 
     def _as_local(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, LocalTensor):
             return tensor
-        return LocalTensor(dict(enumerate(self._shadows.by_rank(tensor))))
+        return _torch.local_tensor(self._shadows.by_rank(tensor))
 
     def _joined(self, func: Any, args: Any, kwargs: Any, results: list[Any]) -> Any:
         if results[0] is None:
             return None
         shaped_by_data = _traits(func).shaped_by_data and _shaped_by_values(func, args)
         if shaped_by_data and len({tuple(t.shape for t in _tensors([r])) for r in results}) > 1:
-            if func.overloadpacket not in _UNIQUE or places.owner(places.caller()) != "lightning":
+            if "torchmetrics" not in places.caller().f_code.co_filename:
                 raise SimulatorLimit(
                     f"the shape of {func.overloadpacket.__name__}'s result differs between ranks"
                 )
-            results = [_mapped(results[0], torch.clone) for _ in results]  # metrics check labels so
+            results = [_mapped(results[0], torch.clone) for _ in results]  # as if on rank 0's samples
         if func.is_view and not isinstance(args[0], LocalTensor):
             return func(*args, **kwargs)  # it shares the shadows of its base
         return _torch.join_results(func, args, kwargs, results)
@@ -156,15 +180,23 @@ class EveryRank(_torch.LocalTensorMode):
             self.guesses.setdefault(places.place(frame), kind)
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
+    def answering(self, world: World) -> Iterator[None]:
         """Mend what reads and replaces a tensor's values without passing through dispatch."""
         with ExitStack() as stack:
+            stack.enter_context(patched(world, "split", partial(self._split, world.split)))
             for name in ("tolist", "numpy"):
                 stack.enter_context(patched(LocalTensor, name, self._from_first_rank(name)))
             stack.enter_context(patched(LocalTensor, "__format__", _format))
+            stack.enter_context(patched(LocalTensor, "contiguous", _contiguous))
             for kind in (LocalTensor, nn.Parameter):
                 stack.enter_context(patched(kind, "data", property(_get_data, self._set_data)))
             yield
+
+    def _split(self, split: Callable[[Any], list[Any]], value: Any) -> list[Any]:
+        if type(value) in _PLAIN and self._shadows.has(value):
+            with _torch.without_modes():
+                return self._shadows.by_rank(value)
+        return split(value)
 
     def _from_first_rank(self, method: str) -> Callable[..., Any]:
         def read(tensor: LocalTensor, **options: Any) -> Any:
@@ -195,6 +227,13 @@ class EveryRank(_torch.LocalTensorMode):
 
 
 _get_data, _set_data = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _contiguous(tensor: LocalTensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    """The tensor itself if it is so already, as for any other."""
+    if tensor.is_contiguous(memory_format):
+        return tensor
+    return tensor.clone(memory_format=memory_format)
 
 
 def _format(tensor: Tensor, spec: str) -> str:

@@ -18,6 +18,7 @@ from shardtrain.runtime.deferred import deferred_init, is_deferred, materialize
 from shardtrain.runtime.starting import fill_other_tensors
 from shardtrain.strategy import peers
 from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.strategy.strategy import NoLoss
 
 
 class Unsharded(MeshStrategy):
@@ -58,7 +59,9 @@ class Unsharded(MeshStrategy):
         self._share_buffers()
         self._buffers_may_differ = not self._accumulating
         self._watch_parameters()
-        return super().training_step(*args, **kwargs)
+        output = super().training_step(*args, **kwargs)
+        skipped = output is None and self._module.automatic_optimization
+        return {"loss": NoLoss()} if skipped else output
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:

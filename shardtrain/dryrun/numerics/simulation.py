@@ -108,9 +108,13 @@ class Simulation(Bench):
             strategy.mode = mode
             return strategy.play(world)
 
+        def building() -> Any:
+            world.reseed(lambda at: 1)  # for the weights that `configure_model` draws
+            return mode.paused()
+
         with (
             simulate(job.mesh, mode) as world,
-            mode.answering(),
+            mode.answering(world),
             patched(dist, "get_rank", partial(_asked_for_rank, mode)),
         ):
             yield Ranks(
@@ -118,7 +122,7 @@ class Simulation(Bench):
                 new_strategy,
                 partial(server.serve, world),
                 share_a_batch=lambda: bool(server.shared or server.alike),
-                building=mode.paused,
+                building=building,
             )
 
     @override
