@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -39,6 +40,8 @@ def train(cfg: DictConfig) -> None:
     trainer.callbacks += [finish, SaveOnSignal(last)]  # type: ignore[attr-defined]
     if ranks.is_first_rank():
         _announce(cfg, module, resume)
+    # Before the other ranks start, so that they inherit their share of the cores.
+    _set_num_threads_if_needed(ranks.ranks_per_node(cfg))
     try:
         trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
     except BaseException as error:

@@ -92,10 +92,11 @@ class AwaitSignal(AtBatch):
 
 
 class Draws(L.Callback):
-    """Writes down each rank's first random number and batch."""
+    """Writes down each rank's first random number and batch, and its threads."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if trainer.global_step == 0:
             with torch.random.fork_rng():
                 seen = {"random": torch.rand(()).item(), "batch": batch.tolist()}
+            seen["threads"] = torch.get_num_threads()
             torch.save(seen, Path(trainer.default_root_dir, f"draws-{trainer.global_rank}.pt"))

@@ -1,5 +1,6 @@
 """The command as a user runs it, with real ranks."""
 
+import os
 import signal
 import sys
 
@@ -14,6 +15,7 @@ from tests.cli.support import (
     callback,
     checkpoint,
     column,
+    environment,
     execute,
     train,
     weights,
@@ -34,7 +36,10 @@ def draws(run_dir, ranks=2):
 
 
 def test_the_default_job_learns_and_shows_what_it_did(tmp_path):
-    result = train(tmp_path, "strategy=sharded")
+    env = environment(tmp_path)
+    del env["OMP_NUM_THREADS"]
+    command = [sys.executable, ROOT / "train.py", "strategy=sharded", *callback("Draws")]
+    result = execute(command, tmp_path, env=env)
     assert result.stderr == ""
     [run_dir] = (tmp_path / "runs").iterdir()
     for words in ("net.blocks.[0-2].attn.q.weight", "(50.0%)", "150/150", "val/loss", "Sample:"):
@@ -44,6 +49,7 @@ def test_the_default_job_learns_and_shows_what_it_did(tmp_path):
     assert len(losses) == 150
     assert max(losses[-10:]) < 0.6 * losses[0]
     assert column(run_dir, "memory/peak_gib_rank_1")
+    assert sum(rank["threads"] for rank in draws(run_dir)) <= max(os.cpu_count(), 2)
 
 
 def test_data_ranks_get_different_batches_and_random_numbers(ddp):
