@@ -192,6 +192,8 @@ def _write_folder(reader: Reader, weights: dict[str, Any], target: Path, name: s
         raise ConfigError(f"Choose a model with --module (module=): {', '.join(models)}.")
     name = next(iter(models)) if name is None else name
     model = models[name]
+    if "error" in model:
+        raise ConfigError(f"{name} has no folder form ({model['error']}). Export to a .ckpt.")
     sources = {key: f"{name}.{own}".lstrip(".") for key, own in model["names"].items()}
     if missing := [source for source in sources.values() if source not in weights]:
         raise ConfigError(

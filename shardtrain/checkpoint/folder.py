@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from filelock import FileLock
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
 from shardtrain.checkpoint import metadata
 from shardtrain.errors import ShardingError

@@ -20,10 +20,13 @@ def describe(module: nn.Module) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name, inner in module.named_modules():
         if not any(name.startswith(f"{outer}.") or not outer for outer in found):
-            if isinstance(inner, adapted):
-                found[name] = _adapter(inner)
-            elif isinstance(inner, pretrained):
-                found[name] = _model(inner)
+            try:
+                if isinstance(inner, adapted):
+                    found[name] = _adapter(inner)
+                elif isinstance(inner, pretrained):
+                    found[name] = _model(inner)
+            except Exception as error:  # which must not cost the checkpoint
+                found[name] = {"error": f"{type(error).__name__}: {error}"}
     return found
 
 
@@ -44,6 +47,8 @@ def _model(model: Any) -> dict[str, Any]:
 
 def _adapter(model: Any) -> dict[str, Any]:
     adapter = model.active_adapters[0]
+    if model.peft_config[adapter].is_prompt_learning:
+        return {"error": "peft computes a prompt adapter's weights by running the model"}
     state = model.state_dict(keep_vars=True)
     # peft picks and renames the entries, whatever their values are.
     names = sys.modules["peft"].get_peft_model_state_dict(

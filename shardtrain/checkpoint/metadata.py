@@ -47,9 +47,9 @@ class Index:
 
     def file_sizes(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
-        for extents in (self.values, *(tensor.chunks for tensor in self.tensors.values())):
-            for file, offset, length in extents.values():
-                sizes[file] = max(sizes.get(file, 0), offset + length)
+        chunks = (extent for tensor in self.tensors.values() for extent in tensor.chunks.values())
+        for file, offset, length in (*self.values.values(), *chunks):
+            sizes[file] = max(sizes.get(file, 0), offset + length)
         return sizes
 
 

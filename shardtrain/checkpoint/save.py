@@ -31,7 +31,7 @@ def together(ranks: Ranks, doing: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank. If it fails on any, raise the same error on all."""
     result, failure = _attempt(work)
     _raise_first(ranks.gather_objects(_described(failure), doing), doing, failure)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def save(snapshot: Snapshot, url: str, rank: int, ranks: Ranks) -> None:
@@ -47,8 +47,8 @@ def save(snapshot: Snapshot, url: str, rank: int, ranks: Ranks) -> None:
     receipts, failures = zip(
         *ranks.gather_objects((receipt, _described(failure)), doing), strict=True
     )
-    if not any(failures):
-        _, failure = _attempt(lambda: draft and _commit(draft, snapshot, set(receipts)))
+    if draft and not any(failures):
+        _, failure = _attempt(lambda: _commit(draft, snapshot, set(receipts)))
     if draft and (failure or any(failures)):
         draft.discard()
     late = ranks.broadcast_object(_described(failure), doing)
@@ -64,7 +64,7 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 def _described(error: Exception | None) -> str | None:
     if error is None or isinstance(error, ShardingError):
-        return error and str(error)
+        return None if error is None else str(error)
     if isinstance(error.__context__, OSError):  # torch.save hides a full disk behind its own error
         error = error.__context__
     return f"{type(error).__name__}: {error}"
@@ -98,7 +98,7 @@ def _write_tensor(piece: Tensor, stream: IO[bytes]) -> None:
     # torch.save writes a view's whole storage. A slice of the storage spares a copy.
     start = piece.storage_offset() * piece.element_size()
     storage = piece.untyped_storage()[start : start + piece.nbytes]
-    torch.save(piece.new_empty(0).set_(storage, 0, piece.shape), stream)
+    torch.save(piece.new_empty(0).set_(storage, 0, piece.shape, piece.stride()), stream)
 
 
 def _commit(draft: Draft, snapshot: Snapshot, receipts: set[bytes]) -> None:

@@ -27,7 +27,7 @@ def take(trainer: pl.Trainer, world: World) -> Bookmark:
     loop = trainer.fit_loop
     if loop._data_fetcher is None:
         return {}
-    after, epochs = _just_ended(trainer), loop.epoch_progress.current.processed
+    after, epochs = _just_ended(trainer), cast(Any, loop.epoch_progress.current).processed
     return {
         "after": after,
         "batches": loop.epoch_loop.batch_progress.total.ready,
@@ -40,18 +40,18 @@ def take(trainer: pl.Trainer, world: World) -> Bookmark:
 
 
 def _generators(world: World) -> Bookmark:
-    kind, keys, *rest = np.random.get_state()
+    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
     return {
         "torch": world.random_state(),
         "python": random.getstate(),
-        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[union-attr]
+        "numpy": (kind, keys.tolist(), *rest),
     }
 
 
 def _just_ended(trainer: pl.Trainer) -> str | None:
-    epochs = trainer.fit_loop.epoch_progress.current
+    epochs: Any = trainer.fit_loop.epoch_progress.current
     loop = trainer.fit_loop.epoch_loop
-    batches = loop.batch_progress.current
+    batches: Any = loop.batch_progress.current
     if epochs.processed >= epochs.started:
         stopped = trainer.should_stop or trainer.global_step >= trainer.max_steps > 0
         return (

@@ -10,6 +10,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
@@ -75,6 +76,11 @@ class CheckpointingStrategy(MeshStrategy):
             raise ShardingError(
                 "save_checkpoint: storage_options are not supported. Put a filesystem's settings"
                 " into the URL, or into fsspec's config."
+            )
+        if self._world is None:
+            raise ShardingError(
+                "save_checkpoint needs the ranks to be up. Call it during or after fit, validate,"
+                " test or predict."
             )
         trainer, world, url = self._module.trainer, self.world, os.fspath(filepath)
         # Saves of one step, such as the best and the last, queue up. Others would pile up copies.
@@ -219,6 +225,12 @@ class CheckpointingStrategy(MeshStrategy):
         self.finish_saving()
 
     def _start_checkpointing(self, trainer: pl.Trainer) -> None:
+        if self._checkpoint_io is not None and type(self._checkpoint_io) is not TorchCheckpointIO:
+            raise ShardingError(
+                f"plugins: {type(self._checkpoint_io).__name__} writes one file from one rank, and"
+                " a sharded checkpoint is a folder that all ranks write. Remove it: the strategy"
+                " has async_save, and takes fsspec URLs."
+            )
         self._is_set_up = True
         model_checkpoint.attach(trainer)
 

@@ -1,12 +1,17 @@
 """A small job with every kind of state, and ways to run it."""
 
+import resource
+from contextlib import contextmanager
+
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from shardtrain import full_state_dict
+from shardtrain import ShardingError, full_state_dict
+from shardtrain.checkpoint.reader import Reader
 from tests.models import Block
 from tests.training import quiet_trainer
 
@@ -39,7 +44,7 @@ class Net(nn.Module):
 class Job(pl.LightningModule):
     def __init__(self, optimizer="AdamW", seed=0):
         super().__init__()
-        self.save_hyperparameters()
+        self.save_hyperparameters({"optimizer": optimizer, "seed": seed})
         torch.manual_seed(seed)
         self.net = Net()
 
@@ -76,9 +81,14 @@ def single_trainer(**arguments):
     )
 
 
-def unsharded(steps, module=None, save_to=None, ckpt_path=None):
+def _limit(steps):
+    """By epochs where possible: with `max_steps`, resuming an ordinary file repeats a batch."""
+    return {"max_steps": steps, "max_epochs": -1} if steps % 2 else {"max_epochs": steps // 2}
+
+
+def unsharded(steps, module=None, save_to=None, ckpt_path=None, **arguments):
     """The reference: one plain process that sees every sample."""
-    module, trainer = module or Job(), single_trainer(max_steps=steps)
+    module, trainer = module or Job(), single_trainer(**_limit(steps) | arguments)
     trainer.fit(module, ckpt_path=ckpt_path)
     if save_to:
         trainer.save_checkpoint(save_to)
@@ -88,7 +98,7 @@ def unsharded(steps, module=None, save_to=None, ckpt_path=None):
 def fit(steps, sharding=None, *, save_to=None, ckpt_path=None, job=None, **arguments):
     """Run on ranks. Returns the whole weights."""
     module = Job(**job or {})
-    trainer = quiet_trainer(sharding, max_steps=steps, max_epochs=-1, **arguments)
+    trainer = quiet_trainer(sharding, **_limit(steps), **arguments)
     trainer.fit(module, ckpt_path=ckpt_path)
     if save_to:
         trainer.save_checkpoint(save_to)
@@ -99,8 +109,30 @@ def assert_close(weights, expected):
     torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)
 
 
-def on_first_rank(function, *args):
-    dist.barrier()
-    result = function(*args) if dist.get_rank() == 0 else None
-    dist.barrier()
-    return result
+def error_of(function, *args, **kwargs):
+    """Run on ranks, to see that each of them raises."""
+    with pytest.raises(ShardingError) as caught:
+        function(*args, **kwargs)
+    return str(caught.value)
+
+
+@contextmanager
+def full_disk(on_rank):
+    """The kernel refuses this rank's writes beyond the first kilobytes of a file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == on_rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def stored_weights(path):
+    with Reader(path) as reader:
+        weights = reader.value("state_dict", lambda stored, like: reader.whole(stored))
+        return reader.value("global_step"), weights
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
