@@ -1,13 +1,17 @@
 """Every private torch name that shardtrain uses, and the differences between torch versions."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.distributed import _local_tensor
 from torch.distributed._local_tensor import LocalTensor as LocalTensor
 from torch.distributed._local_tensor import LocalTensorMode as LocalTensorMode
@@ -29,6 +33,7 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 default_store = dist.distributed_c10d._get_default_store
 
+_NOTHING = nullcontext()
 custom_sharded_ops = _CUSTOM_SHARDED_OPS
 without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
@@ -68,6 +73,32 @@ def running_node() -> Any:
 def accumulates_everywhere() -> bool:
     """Whether this is a plain `backward()`, not `autograd.grad` or one with `inputs`."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Hides `torch.func`'s vmap and grad, which would wrap the buffers of collectives."""
+    if not torch._C._are_functorch_transforms_active():
+        return _NOTHING
+    return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def order_of(node: Any) -> int:
+    """Autograd nodes of one thread are numbered as they are made."""
+    return int(node._sequence_nr())
+
+
+def called_from_initialiser() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals is vars(torch.nn.init) for frame, _ in islice(frames, 12))
+
+
+def fused_optimizer_steps() -> list[Callable[..., Any]]:
+    names = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+    return [getattr(torch, name) for name in names if hasattr(torch, name)]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -267,7 +298,9 @@ def new_fake_mode() -> Any:
 def is_composite(op: Any) -> bool:
     """Such operations reach a dispatch mode whole only in inference mode."""
     try:
-        return bool(op.namespace == "aten" and op._can_decompose())
+        has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        own_kernel = has("CPU") or has("CompositeExplicitAutograd")
+        return op.namespace == "aten" and has("CompositeImplicitAutograd") and not own_kernel
     except RuntimeError:  # not an operator of the dispatcher's
         return False
 

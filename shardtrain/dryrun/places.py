@@ -99,7 +99,9 @@ def raised_by_dry_run(error: BaseException) -> bool:
     called = frames[last + 1].f_code.co_name if frames[last + 1 :] else None
     reads_data = frames[last].f_code.co_name == "has"
     passed_on = called in ("__call__", "decompose") or reads_data
-    return owner(frames[last]) == "dryrun" and not passed_on and not isinstance(error, ShardingError)
+    return (
+        owner(frames[last]) == "dryrun" and not passed_on and not isinstance(error, ShardingError)
+    )
 
 
 def needs_gpu(error: BaseException) -> bool:

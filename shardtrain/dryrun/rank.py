@@ -1,4 +1,4 @@
-"""One real rank of the processes stage. Lightning's launcher runs this module again for the rest."""
+"""One real rank of the processes stage. Lightning's launcher runs this again for the rest."""
 
 import os
 import pickle

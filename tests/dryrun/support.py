@@ -44,7 +44,9 @@ def doubts(report, stage="numerics"):
 
 def assert_passes(report):
     """Without any reservation."""
-    assert (report.problems, doubts(report), report.ok) == ([], [], True), report.problems or doubts(report)
+    assert (report.problems, doubts(report), report.ok) == ([], [], True), (
+        report.problems or doubts(report)
+    )
 
 
 def assert_caught(report, *words):

@@ -93,7 +93,9 @@ def test_a_broken_tie(monkeypatch):
 
 
 def test_replicas_that_drift_apart(monkeypatch):
-    monkeypatch.setattr(SimulatedWorld, "_all_reduce", lambda self, tensor, *_: Pending.done(tensor))
+    monkeypatch.setattr(
+        SimulatedWorld, "_all_reduce", lambda self, tensor, *_: Pending.done(tensor)
+    )
     report = numerics(sharding={"mesh": {"replicate": 2}}, world_size=4)
     assert_caught(report, "net.head.bias on rank 3 differs between its replicas")
 
@@ -147,7 +149,9 @@ def test_a_fused_layer_that_is_split_as_one():
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_softmax_over_a_split_dimension(precision):
-    report = numerics(lambda: stack(block_with(lambda: nn.Softmax(-1))), SPLIT_MLP, precision=precision)
+    report = numerics(
+        lambda: stack(block_with(lambda: nn.Softmax(-1))), SPLIT_MLP, precision=precision
+    )
     assert_caught(report, "the output of net.blocks.0.down", "rules.mlp_in")
 
 
@@ -168,7 +172,9 @@ def test_a_whole_weight_within_a_split_that_is_not_marked_partial():
         def forward(self, x):
             return x + self.down(torch.tanh(self.scale * self.up(x)))
 
-    assert_caught(numerics(lambda: stack(Scaled), SPLIT_MLP), "net.blocks.1.scale", "parallel: partial")
+    assert_caught(
+        numerics(lambda: stack(Scaled), SPLIT_MLP), "net.blocks.1.scale", "parallel: partial"
+    )
 
 
 def test_dropout_of_a_whole_activation_within_a_split():
@@ -207,7 +213,9 @@ def test_a_sum_over_all_ranks_that_counts_tensor_peers_twice():
         dist.all_reduce(count)
         return module.net(batch).square().sum() / count
 
-    assert_caught(numerics(lambda: Stepping(step), SPLIT_MLP, 4), "the loss", "once per tensor rank")
+    assert_caught(
+        numerics(lambda: Stepping(step), SPLIT_MLP, 4), "the loss", "once per tensor rank"
+    )
 
 
 class Data(pl.LightningDataModule):

@@ -242,7 +242,9 @@ def test_dynamically_padded_batches_get_a_verdict_and_the_report_says_how():
 
 
 def test_shapes_that_depend_on_the_data_get_a_verdict_from_one_shared_batch():
-    report = numerics(lambda: Stepping(lambda m, batch: m.net(batch)[:, :1][batch[:, :1] > -0.5].sum()))
+    report = numerics(
+        lambda: Stepping(lambda m, batch: m.net(batch)[:, :1][batch[:, :1] > -0.5].sum())
+    )
     assert report.ok, report.problems
     assert "rank 0's batches" in facts(report)["notes"][0]
     assert "processes stage" in doubts(report)[0]
@@ -258,7 +260,10 @@ def test_branches_that_ranks_would_not_share_are_named_by_file_and_line():
         return loss
 
     data = DataLoader([torch.ones(4, 6), -torch.ones(4, 6)], batch_size=None)
-    report, line = numerics(lambda: Stepping(step), train_dataloaders=data), inspect.getsourcelines(step)[1]
+    report, line = (
+        numerics(lambda: Stepping(step), train_dataloaders=data),
+        inspect.getsourcelines(step)[1],
+    )
     assert report.ok
     branch, rank = doubts(report)
     assert f"different branches at tests/dryrun/test_ordinary_code.py:{line + 2}" in branch
@@ -276,7 +281,9 @@ def test_a_logged_time_is_no_fault():
 
 
 def unrepeatable(module, batch):
-    return models.squared(module.net, batch + torch.tensor(np.random.default_rng().random(6)).float())
+    return models.squared(
+        module.net, batch + torch.tensor(np.random.default_rng().random(6)).float()
+    )
 
 
 def unsimulated(module, batch):

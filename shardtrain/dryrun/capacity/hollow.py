@@ -29,9 +29,9 @@ _LARGEST_COMPUTED = 2**26  # bytes
 _ALIASES = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.is_same_size}
 _EMPTY = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _MADE_BY = {
-    Group.fetch.__code__: "gathered_units",
-    Group.slices.__code__: "gathered_units",
-    Bucket.reduce.__code__: "gradients",
+    id(Group.fetch.__code__): "gathered_units",  # by identity, as hashing code is slow
+    id(Group.slices.__code__): "gathered_units",
+    id(Bucket.reduce.__code__): "gradients",
 }
 _FRAMES_SEARCHED = 16
 
@@ -81,7 +81,7 @@ class Hollow(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, _traits(func)
-        if any(kind not in _PLAIN for kind in types):
+        if types and any(kind not in _PLAIN for kind in types):
             return NotImplemented
         if traits.composite:
             with self:
@@ -93,7 +93,7 @@ class Hollow(_torch.TorchDispatchMode):
         if func is aten.index.Tensor and any(map(_is_mask, args[1])):
             with self:
                 return func(args[0], [i for index in args[1] for i in _as_positions(index)])
-        known = all(map(self._is_known, _tensors((args, tuple(kwargs.values())))))
+        known = all(map(self._is_known, _tensors((*args, *kwargs.values()))))
         if traits.needs_values:
             return self._counted(func(*(args if known else self._guessed(args)), **kwargs), known)
         if traits.writes and not known:
@@ -204,7 +204,7 @@ def _unwritten(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _part_being_made() -> str | None:
     frame: Any = sys._getframe(3)
     for _ in range(_FRAMES_SEARCHED):
-        if (part := _MADE_BY.get(frame.f_code)) or (frame := frame.f_back) is None:
+        if (part := _MADE_BY.get(id(frame.f_code))) or (frame := frame.f_back) is None:
             return part
     return None
 

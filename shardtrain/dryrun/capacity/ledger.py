@@ -23,7 +23,7 @@ class Ledger:
     def __init__(self) -> None:
         self._blocks: list[Block] = []
         self._live: dict[int, tuple[Block, object]] = {}
-        self._total = self._peak = self._peak_time = 0
+        self._total = self.peak = self._peak_time = 0
 
     @property
     def now(self) -> int:
@@ -40,8 +40,8 @@ class Ledger:
             self._blocks.append(block)
             self._live[key] = block, weakref.ref(storage, lambda _: self._leave(key))
             self._total += block.size
-            if self._total > self._peak:
-                self._peak, self._peak_time = self._total, block.born
+            if self._total > self.peak:
+                self.peak, self._peak_time = self._total, block.born
         return self._live[key][0]
 
     def _leave(self, key: int) -> None:
@@ -50,7 +50,7 @@ class Ledger:
         self._total -= block.size
 
     def forget_peak(self) -> None:
-        self._peak, self._peak_time = self._total, self.now - 1
+        self.peak, self._peak_time = self._total, self.now - 1
 
     def call_lasting(self, born_before: int, part: str) -> None:
         for block, _ in list(self._live.values()):

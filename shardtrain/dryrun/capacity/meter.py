@@ -29,7 +29,7 @@ class Meter(Callback):
         self._ledger, self._feed, self._on_cuda = ledger, feed, on_cuda
         self._window: list[Counts] = []
         self._stepped = False
-        self._last_step_began = 0
+        self._last_step_began = self._longest_window = 0
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._trainer, self._accumulation = trainer, trainer.accumulate_grad_batches
@@ -44,7 +44,7 @@ class Meter(Callback):
         self.state["weights"] = self._claim(pl_module.parameters(), "weights")
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.accumulate_grad_batches = 1
+        trainer.accumulate_grad_batches = min(self._accumulation, _WINDOW)
         self._ledger.forget_peak()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -60,10 +60,6 @@ class Meter(Callback):
         if self.steps >= _STEPS or self.batches >= _MOST_BATCHES:
             trainer.should_stop = True
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        if self.steps:
-            trainer.accumulate_grad_batches = min(self._accumulation, _WINDOW)
-
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         self._ledger.call_lasting(self._last_step_began, "weights")  # an average, a teacher
 
@@ -72,9 +68,8 @@ class Meter(Callback):
         self.steps += 1
         if len(window) == _WINDOW:
             window += [window[1]] * max(self._accumulation - _WINDOW, 0)
-        self.per_step = sum(window, Counter())
-        if self._accumulation > 1:  # Lightning counts from the epoch's first batch
-            self._trainer.accumulate_grad_batches = 1 + min(self._accumulation, _WINDOW)
+        if len(window) >= self._longest_window:  # an epoch's end cuts one short
+            self._longest_window, self.per_step = len(window), sum(window, Counter())
 
     def _counts(self) -> Counts:
         world = self._trainer.strategy.world
@@ -86,8 +81,8 @@ class Meter(Callback):
         self._claim([group.incoming[number]], "gradients")
 
     def _after_step(self, *_: Any) -> None:
-        self._stepped = True
-        parameters = self._trainer.lightning_module.parameters()
+        parameters = list(self._trainer.lightning_module.parameters())
+        self._stepped |= any(parameter.grad is not None for parameter in parameters)
         states = [own for o in self._trainer.optimizers for own in o.state.values()]
         found = {
             "gradients": [parameter.grad for parameter in parameters],

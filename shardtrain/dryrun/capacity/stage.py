@@ -50,8 +50,9 @@ def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
     rank, feed = _fullest_rank(plan), Feed()
     try:
         attempt = _attempt(job, rank, feed, assume=False)
-        if not attempt.followed and attempt.mode.guesses:  # such as `if not loss.isfinite()`
-            attempt = _attempt(job, rank, feed, assume=True)
+        if attempt.mode.guesses:  # either way of `if loss.isfinite()` may be the one that trains
+            other = _attempt(job, rank, feed, assume=True)
+            attempt = max(attempt, other, key=lambda one: (one.followed, one.mode.ledger.peak))
     finally:
         feed.close()
     if (error := attempt.error) is not None and _is_the_jobs_fault(error, attempt):

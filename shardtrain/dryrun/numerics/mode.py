@@ -159,7 +159,9 @@ class EveryRank(_torch.LocalTensorMode):
                 raise SimulatorLimit(
                     f"the shape of {func.overloadpacket.__name__}'s result differs between ranks"
                 )
-            results = [_mapped(results[0], torch.clone) for _ in results]  # as if on rank 0's samples
+            results = [
+                _mapped(results[0], torch.clone) for _ in results
+            ]  # as if on rank 0's samples
         if func.is_view and not isinstance(args[0], LocalTensor):
             return func(*args, **kwargs)  # it shares the shadows of its base
         return _torch.join_results(func, args, kwargs, results)

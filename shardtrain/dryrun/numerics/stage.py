@@ -83,9 +83,7 @@ def _climb(bench: Simulation, stage: Stage) -> None:
 def _blame(error: Exception, bench: Simulation, ours: Run, theirs: Run, stage: Stage) -> bool:
     """Whether it is settled why a run failed."""
     if places.needs_gpu(error):
-        stage.give_up(
-            f"The job asks for a GPU by name, and this stage runs on the CPU. {places.described(error)}"
-        )
+        stage.give_up(f"The job asks for a GPU by name. {places.described(error)}")
         return True
     if theirs.error is None:
         guessed = bench.server.cropped or "branch" in bench.guesses.values()

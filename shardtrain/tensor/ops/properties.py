@@ -19,7 +19,7 @@ from shardtrain.tensor.sharded import Sharded
         _post_accumulate_grad_hooks is_meta is_cpu is_cuda is_mps is_xpu is_xla is_mtia is_ipu
         is_maia is_vulkan is_sparse is_sparse_csr is_quantized is_mkldnn is_nested"""
     ),
-    *setters("requires_grad _backward_hooks"),
+    *setters("requires_grad _backward_hooks _post_accumulate_grad_hooks"),
     *functions(
         """size dim ndimension numel nelement stride storage_offset element_size get_device
         is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned

@@ -1,0 +1,126 @@
+"""Predictions against real ranks, and verdicts on memory."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from tests import models
+from tests.dryrun.measuring import adamw, bert, capacity, gpt, llama, predicted_and_real, tokens
+from tests.dryrun.support import SPLIT_MLP, Stepping, block_with, doubts, facts, loader, stack
+from tests.training import Task
+
+
+@pytest.mark.parametrize(
+    ("make_module", "sharding", "arguments"),
+    [
+        (gpt, {"defer_reduce": True}, {"accumulate_grad_batches": 5, "gradient_clip_val": 1}),
+        (llama, {"mesh": {"tensor": 2}, "activation_checkpointing": True}, {}),
+        (bert, {"rules": {"all": {"match": "*", "spec": "chunk", "shares": [1, 3]}}}, {}),
+        (gpt, None, {"precision": "bf16-mixed"}),
+    ],
+    ids=["gpt accumulating", "llama split and recomputed", "bert uneven", "gpt bf16"],
+)
+def test_predictions_match_real_ranks(ranks, make_module, sharding, arguments):
+    predicted, real = predicted_and_real(ranks, make_module, tokens, sharding, **arguments)
+    assert predicted["state_bytes"] == real["state_bytes"]
+    assert predicted["collectives"] == real["collectives"]
+    assert predicted["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.05)
+
+
+def wide(depth=4):
+    blocks = nn.Sequential(*(models.Block(2**14, 2**16) for _ in range(depth)))
+    return Task(blocks, models.squared, adamw)
+
+
+def rows(count):
+    return loader(lambda: torch.zeros(()).expand(count, 2**14), 2)
+
+
+def test_a_job_over_the_budget_is_told_its_largest_part_and_a_remedy():
+    report = capacity(wide, data=rows(1), memory="40GiB")
+    assert report.exit_status == 1
+    assert "but has 36.0 GiB" in report.problems[0]
+    assert "largest part is optimizer state, 32.0 GiB" in report.problems[0]
+    assert "more ranks" in report.problems[0]
+    assert capacity(wide, world_size=64, data=rows(1), memory="40GiB").ok
+
+
+def test_the_remedies_for_activations_and_gathered_units_work():
+    def parts(**sharding):
+        report = capacity(partial(wide, 8), sharding, 512, rows(2**15), "1GiB")
+        return facts(report, "capacity")["peak_parts"], report.problems[0]
+
+    plain, advice = parts()
+    assert "activation_checkpointing=true" in advice
+    assert parts(activation_checkpointing=True)[0]["activations"] < plain["activations"] / 2
+    kept, advice = parts(activation_checkpointing=True, reshard_after_forward=False)
+    assert kept["gathered_units"] >= 8 * 2**33 and "reshard_after_forward=true" in advice
+
+
+def test_gathering_for_validation_counts():
+    class Validating(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(self.net, batch))
+
+    def peak(sharding):
+        def make():
+            return Validating(wide(8).net, models.squared)
+
+        report = capacity(make, sharding, 64, rows(1), val_dataloaders=rows(1))
+        return facts(report, "capacity")["peak_bytes"]
+
+    assert peak(None) < 8 * 2**33 < peak({"gather_for_eval": True})
+
+
+def test_attention_with_dropout_keeps_no_square_matrix_on_cuda():
+    def step(module, batch):
+        heads = module.net.first(batch)[:, :4].repeat(1, 2).view(1, 1, -1, 8)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).sum()
+
+    def activations(accelerator):
+        data = loader(lambda: torch.zeros(2**14, 6), 2)
+        report = capacity(lambda: Stepping(step), data=data, accelerator=accelerator)
+        return facts(report, "capacity")["peak_parts"]["activations"]
+
+    assert activations("cuda") < 2**24 and activations("cpu") > 2**30
+
+
+class Routed(models.Block):
+    def forward(self, x):
+        chosen = self.up(x)[:, 0] > 0
+        return x.index_add(0, chosen.nonzero()[:, 0], super().forward(x[chosen]))
+
+
+def test_data_dependent_code_leaves_the_state_exact_and_activations_unknown():
+    report = capacity(lambda: stack(Routed, adamw), memory="1GiB")
+    assert (report.exit_status, report.problems) == (3, [])
+    assert "Activations are unknown" in doubts(report, "capacity")[0]
+    expected = facts(capacity(lambda: stack(optimizer=adamw)), "capacity")["state_bytes"]
+    assert facts(report, "capacity")["state_bytes"] == expected
+    assert capacity(lambda: stack(Routed, adamw), memory="1kB").exit_status == 1
+
+
+def test_guards_and_logging_do_not_hide_the_backward():
+    def step(module, batch):
+        loss = models.squared(module.net, batch)
+        module.log("loss", loss.item())
+        module.log("positive", float((module.net(batch) > 0).sum().tolist()))
+        return loss if loss.isfinite() else None
+
+    report = capacity(lambda: Stepping(step), memory="1GiB")
+    assert report.ok and facts(report, "capacity")["peak_bytes"]
+    assert any(
+        call["kind"] == "reduce_scatter" for call in facts(report, "capacity")["collectives"]
+    )
+    assert "test_capacity.py" in doubts(report, "capacity")[1]
+
+
+def test_a_split_that_breaks_at_full_size_is_a_fault():
+    report = capacity(lambda: stack(block_with(lambda: nn.Unflatten(-1, (1, 10)))), SPLIT_MLP)
+    assert report.exit_status == 1
+    assert "net.blocks.0.middle" in report.problems[0] and "rules.mlp_in" in report.problems[0]
+    assert not dist.is_initialized()
