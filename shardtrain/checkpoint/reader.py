@@ -31,6 +31,7 @@ class Reader:
     def __init__(self, url: str | os.PathLike[str], *, trusted: bool = False) -> None:
         self.folder, self.url, self._trusted = Folder(url), os.fspath(url), trusted
         self._stream: tuple[str, Any] | None = None
+        self._buffer = np.empty(0, np.uint8)  # used again, since fresh pages cost more than a read
         listing = self.folder.listing()
         self.index = self._read_index(listing)
         for name, size in self.index.file_sizes().items():
@@ -143,7 +144,9 @@ class Reader:
             if self._stream is None or self._stream[0] != extent.file:
                 self.close()
                 self._stream = extent.file, self.folder.fs.open(self.folder / extent.file, "rb")
-            data = np.empty(extent.length, np.uint8).data
+            if len(self._buffer) < extent.length:
+                self._buffer = np.empty(extent.length, np.uint8)
+            data = self._buffer[: extent.length].data
             self._stream[1].seek(extent.offset)
             if self._stream[1].readinto(data) != extent.length:
                 raise EOFError("it ends early")

@@ -23,7 +23,8 @@ def test_distilgpt2_is_killed_resumes_on_three_ranks_and_exports(tmp_path):
     text, run = tmp_path / "text.txt", tmp_path / "run"
     text.write_text(topics.topics["compound"], encoding="utf-8")
     data = {"path": str(text), "seq_len": 32, "batch_size": 2, "val_samples": 6}
-    job = ["recipe=distilgpt2", "run_dir=run", *(f"data.{k}={v}" for k, v in data.items())]
+    job = ["recipe=distilgpt2", "run_dir=run", "model.prompt=null"]
+    job += [f"data.{key}={value}" for key, value in data.items()]
 
     first = [*job, "trainer.devices=2", "callbacks.checkpoint.every_n_train_steps=2"]
     with started([sys.executable, ROOT / "train.py", *first], tmp_path) as process:
