@@ -44,9 +44,9 @@ class Peak(pl.Callback):
 
 
 class LoadTime(pl.Callback):
-    """Both contenders load between these two hooks."""
+    """Sharding and loading together: the contenders do them in different hooks."""
 
-    def on_fit_start(self, trainer, module):
+    def setup(self, trainer, module, stage):
         dist.barrier()
         self._began = time.perf_counter()
 

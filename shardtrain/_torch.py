@@ -4,8 +4,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import islice
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -303,6 +303,10 @@ def is_composite(op: Any) -> bool:
         return op.namespace == "aten" and has("CompositeImplicitAutograd") and not own_kernel
     except RuntimeError:  # not an operator of the dispatcher's
         return False
+
+
+def returns_tensors(op: Any) -> bool:
+    return any("Tensor" in str(result.type) for result in op._schema.returns)
 
 
 def result_count(op: Any) -> int:

@@ -23,6 +23,8 @@ from shardtrain.plan.mesh import Axis, Mesh, Position
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+# Added to each group's timeout: ours must come first, since it says where each rank was.
+GROUP_MARGIN = timedelta(seconds=30)
 _ALL_FAIL_WITHIN = timedelta(seconds=2)
 _AXES: tuple[Axis, ...] = ("world", "shard", "replicate", "tensor", "data", "model")
 _worlds: dict[tuple[Any, ...], "RealWorld"] = {}
@@ -89,8 +91,7 @@ class RealWorld(World):
         if key not in self._made:
             self._made[key], _ = dist.new_subgroups_by_enumeration(
                 [list(ranks) for ranks in key[0]],
-                # Our own timeout must come first, since it says where each rank was.
-                timeout=self._timeout + timedelta(seconds=30),
+                timeout=self._timeout + GROUP_MARGIN,
                 backend=None if purpose == "data" or self._fake else "gloo",
             )
         return self._made[key]
@@ -227,6 +228,10 @@ class RealWorld(World):
 
     @override
     def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
+        if whole.is_complex():  # which this collective, unlike the others, does not take
+            doubled = sizes and [2 * size for size in sizes]
+            pairs = self._reduce_scatter(torch.view_as_real(whole).view(-1), axis, doubled)
+            return pairs.then(lambda own: torch.view_as_complex(own.view(-1, 2)))
         return self._pending(*self._algorithms.reduce_scatter(self._groups[axis], whole, sizes))
 
     @override

@@ -40,6 +40,13 @@ class Model:
         weights: dict[int, Weight] = {}
         for prefix, module in self.modules.items():
             self._first_name.setdefault(id(module), prefix)
+            if isinstance(module, torch.jit.ScriptModule) and any(
+                True for _ in module.parameters()
+            ):
+                raise ConfigError(
+                    f"model: {prefix or 'the model'} is TorchScript, whose parameters cannot be "
+                    "sharded. Leave out torch.jit.script; sharding.compile can take its place."
+                )
             for leaf, parameter in module._parameters.items():
                 if parameter is not None:
                     name = joined(prefix, leaf)

@@ -2,15 +2,18 @@
 
 import copy
 import inspect
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain import _torch
+from shardtrain.errors import ShardingError
 from shardtrain.runtime.placing import buffer_slots
 from shardtrain.tensor.gather import call_gathered
 from shardtrain.tensor.sharded import Sharded
@@ -39,21 +42,16 @@ def restore_forward(module: nn.Module) -> None:
 
 
 class Checkpointed(_Forward):
-    """Recomputes in backward, from the arguments and buffers as the first run found them.
+    """Recomputes in backward, from everything as the first run found it, and leaves no trace.
 
-    Otherwise a key-value cache would grow twice, and BatchNorm would count each batch twice.
+    Otherwise a key-value cache would grow twice, BatchNorm would count each batch twice, and a
+    module that has been switched to `eval()` since would compute something else.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
-        arguments = _snapshot((args, kwargs), {})
-        buffers = [
-            (owner, name, buffer, _torch.version_of(buffer), buffer.clone())
-            for owner, name, buffer in buffer_slots(self.module)
-        ]
-        found = [(owner, name, before) for owner, name, _, _, before in buffers]
-        ran = False
+        arguments, scene, ran = _snapshot((args, kwargs), {}), _Scene(self.module), False
 
         def run(*tensors: Tensor) -> Any:
             nonlocal ran, args, kwargs
@@ -61,19 +59,64 @@ class Checkpointed(_Forward):
                 ran, first, args, kwargs = True, (args, kwargs), (), {}
                 return self.inner(*first[0], **first[1])
             again = _snapshot(arguments, {})
-            with _swapped([(owner._buffers, name, value.clone()) for owner, name, value in found]):
+            with scene.restored():
                 return self.inner(*again[0], **again[1])
 
         # Checkpointing looks at its tensors to learn which devices' generators to replay.
         leaves, _ = _torch.tree_flatten((args, kwargs))
-        output = checkpoint(
-            run, *(leaf for leaf in leaves if isinstance(leaf, Tensor)), use_reentrant=False
-        )
-        found = [  # copies are worth keeping only of those that changed
-            (owner, name, buffer if _torch.version_of(buffer) == version else before)
-            for owner, name, buffer, version, before in buffers
-        ]
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        output = checkpoint(run, *tensors, use_reentrant=False)
+        scene.after_first_run()
         return output
+
+
+class _Scene:
+    """A module's attributes, parameters and buffers, and the generators that torch leaves out."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tables = (table for inner in module.modules() for table in (vars(inner), inner._parameters))
+        self._values = [(table, dict(table)) for table in tables]
+        self._buffers = [
+            (owner._buffers, name, buffer, _torch.version_of(buffer), buffer.clone())
+            for owner, name, buffer in buffer_slots(module)
+        ]
+        self._weights = [
+            (p, p.store, p.store.version) for p in module.parameters() if isinstance(p, Sharded)
+        ]
+        self._generators = random.getstate(), np.random.get_state()
+
+    def after_first_run(self) -> None:
+        for parameter, store, version in self._weights:
+            if parameter.store is not store or store.version != version:
+                raise ShardingError(
+                    f"sharding.activation_checkpointing: {store.name} is written during a forward,"
+                    " which cannot then be repeated. Write it in a hook such as"
+                    " on_train_batch_start, or leave its module out of activation_checkpointing."
+                )
+        self._buffers = [  # copies are worth keeping only of those that changed
+            (table, name, buffer, version, buffer if _torch.version_of(buffer) == version else old)
+            for table, name, buffer, version, old in self._buffers
+        ]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        now = [(table, dict(table)) for table, _ in self._values]
+        generators = random.getstate(), np.random.get_state()
+        try:
+            _set(self._values, self._generators)
+            with _swapped([(table, name, old.clone()) for table, name, _, _, old in self._buffers]):
+                yield
+        finally:
+            _set(now, generators)
+
+
+def _set(tables: list[tuple[dict[str, Any], dict[str, Any]]], generators: tuple[Any, Any]) -> None:
+    for table, values in tables:
+        for name in table.keys() - values.keys():
+            del table[name]
+        table.update(values)
+    random.setstate(generators[0])
+    np.random.set_state(generators[1])
 
 
 def _snapshot(value: Any, seen: dict[int, Any]) -> Any:

@@ -12,10 +12,11 @@ from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.runtime import lookup as lookup  # registers its operations
 from shardtrain.runtime.forwards import Checkpointed, Compiled, restore_forward
-from shardtrain.runtime.placing import place_buffers, place_parameter, refuse_shared_memory
+from shardtrain.runtime.placing import place_buffers, place_parameter, refuse_unshardable
 from shardtrain.runtime.starting import replayable, starting
 from shardtrain.runtime.tensor_parallel import sum_gradient_in_region
 from shardtrain.runtime.units import Unit, detach_units
+from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 
@@ -28,7 +29,8 @@ def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
     model = vars(module).get(_ATTRIBUTE)
     with starting(module):
         if model is None or not model.still_follows(module, plan, world):
-            refuse_shared_memory(module, world)
+            refuse_unshardable(module, world)
+            world.attached(Ledger).clear()  # of an earlier model, perhaps one that failed
             for inner in module.modules():
                 _undo(inner)
             model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)

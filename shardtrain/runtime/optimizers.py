@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pydoc import locate
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, optim
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.ops.shardwise import localize
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
@@ -56,10 +57,15 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
                 " Use another optimizer, such as AdamW."
             )
     _parameters(optimizer)
-    update = type(optimizer).step
-    if getattr(update, "hooked", False):  # the hooks run around our step, and see sharded tensors
-        update = update.__wrapped__  # type: ignore[attr-defined]
-    on_shards, schedule = type(optimizer) in elementwise, world.attached(Schedule)
+    update = _own_step(optimizer)
+    on_shards, schedule = (
+        update is None and type(optimizer) in elementwise,
+        world.attached(Schedule),
+    )
+    if update is None:
+        update = type(optimizer).step
+        if getattr(update, "hooked", False):  # hooks run around our step, and see sharded tensors
+            update = update.__wrapped__  # type: ignore[attr-defined]
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
@@ -68,13 +74,28 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
         with torch.enable_grad():
             loss = closure() if closure else None
         schedule.release_idle()
+        world.attached(Ledger).check()
         with _local_view(self):
             update(self, **kwargs)
         return loss
 
-    hooked: Any = Optimizer.profile_hook_step(step)
-    hooked._wrapped_by_lr_sched = True
+    own = _own_step(optimizer)  # which runs the hooks itself
+    hooked: Any = step if own else Optimizer.profile_hook_step(step)
+    hooked._wrapped_by_lr_sched, hooked.replaces = True, own
     optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
+
+
+def _own_step(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """A `step` that the user has set on this object, and that may do anything."""
+    step = vars(optimizer).get("step")
+    if isinstance(step, MethodType) and hasattr(step, "replaces"):  # ours, from an earlier fit
+        return cast("Callable[..., Any] | None", step.replaces)
+    if step is None:
+        return None
+    by_scheduler = getattr(step, "__globals__", None) is vars(optim.lr_scheduler)
+    if by_scheduler and step.__wrapped__ is type(optimizer).step:
+        return None
+    return lambda self, *args, **kwargs: step(*args, **kwargs)
 
 
 def _parameters(optimizer: Optimizer) -> list[Sharded]:
@@ -173,6 +194,7 @@ def _step_whole(
     with schedule.suspending(True):
         loss = update(optimizer, evaluate, **kwargs) if closure else update(optimizer, **kwargs)
     schedule.release_idle()
+    schedule.world.attached(Ledger).check()
     for parameter in _parameters(optimizer):
         _mark_stepped(parameter)
         store, own = parameter.store, optimizer.state.get(parameter, {})

@@ -36,10 +36,15 @@ def place_parameter(
     return sharded
 
 
-def refuse_shared_memory(module: nn.Module, world: World) -> None:
-    """Such parameters are tied on this device, but as sharded ones they would drift apart."""
+def refuse_unshardable(module: nn.Module, world: World) -> None:
+    """Before anything changes: parameters that would train differently once sharded."""
     owners: dict[int, tuple[str, bool]] = {}
     for name, parameter in module.named_parameters():
+        if nn.Parameter in type(parameter).__mro__[1:]:
+            raise ShardingError(
+                f"{name} is a {type(parameter).__name__}, and would lose that class when sharded."
+                " Use a plain nn.Parameter, with attributes for anything that marks it."
+            )
         if (
             type(parameter) is nn.Parameter
             and parameter.device == world.device
@@ -77,7 +82,6 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
     sharded.requires_grad_(parameter.requires_grad)
     hooks = parameter._backward_hooks
     later_hooks: Any = parameter._post_accumulate_grad_hooks
-    attributes = dict(vars(parameter))
     if isinstance(parameter, Sharded):
         later_hooks = parameter.hooks_after_reduce
     if type(parameter) in (nn.Parameter, Sharded, DeferredTensor):
@@ -88,8 +92,6 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
         for stale in ("_is_param", *DeferredTensor.ATTRIBUTES):
             vars(sharded).pop(stale, None)
         sharded._post_accumulate_grad_hooks = OrderedDict()
-    elif isinstance(parameter, nn.Parameter) and type(parameter).__base__ is nn.Parameter:
-        vars(sharded).update(attributes)
     sharded._is_param = True
     sharded.hooks_after_reduce = later_hooks or None
     if hooks:

@@ -67,7 +67,7 @@ class Unit:
         self._schedule.enter(group)
         # Now, not at the first read, so that every rank's backward leaves units in one order.
         if torch.is_grad_enabled() and group.tensors:
-            visit_of(group, group.slices(group.wants_rounded and not group.pins))
+            visit_of(group, group.slices())
 
     def leave(self, output: Any = None, *, backward_follows: bool = False) -> Any:
         group, schedule = self.group, self._schedule

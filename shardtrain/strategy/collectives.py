@@ -22,15 +22,13 @@ def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
     )
     if name not in _OPS:
         raise ShardingError(f"Cannot reduce by {name!r}. Use one of: {', '.join(_OPS)}.")
-    if isinstance(tensor, Sharded):
-        tensor = tensor[...].clone()
-    value = tensor.detach().to(world.device, copy=True, memory_format=torch.contiguous_format)
+    value = tensor.detach()[...].to(world.device, copy=True, memory_format=torch.contiguous_format)
     doing = f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as self.log does"
     value = world.all_reduce(value, "data", doing, _OPS[name]).wait()
     if name in ("mean", "avg"):
         value = value / world.mesh.size("data")
     with torch.no_grad():
-        return world.own(tensor).copy_(value)
+        return (tensor if isinstance(tensor, Sharded) else world.own(tensor)).copy_(value)
 
 
 def gather_over_data(tensor: Tensor, world: World, sync_grads: bool) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import rank_zero_warn
 
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
@@ -29,11 +30,33 @@ def check_equal_lengths(trainer: pl.Trainer, world: World) -> None:
         world.agree("starting a training batch, with more to come")
 
 
-def even_if_empty(loader: Any, world: World) -> Any:
-    """A rank with an empty evaluation loader would skip the loop, and the others' collectives."""
-    length = sized_len(loader)
-    flags = world.any_rank([length == 0, length != 0], "looking for empty loaders")
-    return _Unsized(loader) if all(flags) else loader
+class EvaluationLoaders:
+    """Unequal ones are common, since Lightning does not pad the samples that it predicts."""
+
+    def __init__(self) -> None:
+        self._some_were_empty = False
+
+    def even_if_empty(self, loader: Any, world: World) -> Any:
+        """A rank with an empty loader would skip the loop, and with it the others' collectives."""
+        length = sized_len(loader)
+        if not all(world.any_rank([length == 0, length != 0], "looking for empty loaders")):
+            return loader
+        self._some_were_empty = True
+        return _Unsized(loader)
+
+    def are_unequal(self, trainer: pl.Trainer, world: World) -> bool:
+        """As far as can be known before the loop that is starting."""
+        assert trainer._active_loop is not None
+        own = str(trainer._active_loop.max_batches)
+        counts = world.gather_objects(own, "counting evaluation batches")
+        unequal = self._some_were_empty or len(set(counts)) > 1
+        if unequal:
+            rank_zero_warn(
+                "Ranks have unequal numbers of batches to evaluate, so each holds the whole model"
+                " meanwhile. If that is too large, make the numbers equal; else set"
+                " sharding.gather_for_eval to true to say so."
+            )
+        return unequal
 
 
 class _Unsized:

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
-from shardtrain.comm.real import join_world
+from shardtrain.comm.real import GROUP_MARGIN, join_world
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
@@ -101,7 +101,9 @@ class MeshStrategy(ParallelStrategy):
             )
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
         options: dict[str, Any] = {"device_id": device} if backend == "nccl" else {}
-        _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout, **options)
+        _init_dist_connection(
+            self.cluster_environment, backend, timeout=self._timeout + GROUP_MARGIN, **options
+        )
         if dist.get_world_size() != self.world_size:
             raise ConfigError(
                 f"trainer.devices: this Trainer has {self.world_size} ranks, but the process"

@@ -29,6 +29,7 @@ from shardtrain.runtime.units import gathered
 from shardtrain.strategy import loaders, peers, signals
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
 from shardtrain.strategy.ema import refuse_whole_copies
+from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
 from shardtrain.tensor.schedule import Schedule
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -77,6 +78,7 @@ class ShardedStrategy(CheckpointingStrategy):
         self._accumulating = False
         self._buffers_may_differ = False
         self._evaluation = ExitStack()
+        self._evaluation_loaders = loaders.EvaluationLoaders()
 
     @property
     def sharded(self) -> ShardedModel:
@@ -99,11 +101,13 @@ class ShardedStrategy(CheckpointingStrategy):
         self.accelerator.setup(trainer)
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         self._shard(trainer)
+        self._evaluation_loaders = loaders.EvaluationLoaders()
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
         if self.mesh.tensor > 1:
             peers.share_random_state(self.world)
             rank_zero_info(_UNVERIFIED)
         if fitting:
+            self._buffers_may_differ = True  # hooks may set them before the first step
             self.setup_optimizers(trainer)
             signals.attach(trainer)
         self.setup_precision_plugin()
@@ -148,7 +152,7 @@ class ShardedStrategy(CheckpointingStrategy):
         peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
         if self._module.trainer.training:
             return super().process_dataloader(dataloader)
-        return loaders.even_if_empty(dataloader, self.world)
+        return self._evaluation_loaders.even_if_empty(dataloader, self.world)
 
     @override
     def batch_to_device(
@@ -226,14 +230,19 @@ class ShardedStrategy(CheckpointingStrategy):
         def complete_gradients() -> Any:
             loss = closure()
             if self.config.options.defer_reduce:  # the window's last step may have had no backward
-                self.world.attached(Schedule).reduction.finish()
+                self.world.attached(Schedule).reduction.flush()
             return loss
 
         return super().optimizer_step(optimizer, complete_gradients, model, **kwargs)
 
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(without_sharded_hyperparameters(checkpoint), *args, **kwargs)
+
     def _start_evaluation(self) -> None:
         self._share_buffers()
-        if self.config.options.gather_for_eval:
+        trainer, options = self._module.trainer, self.config.options
+        if options.gather_for_eval or self._evaluation_loaders.are_unequal(trainer, self.world):
             self._evaluation.enter_context(gathered(self._module))
 
     def _end_evaluation(self) -> None:

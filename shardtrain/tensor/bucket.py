@@ -81,11 +81,14 @@ class Bucket:
             if rounded and self.gather_dtype is not None:
                 dtype = self.gather_dtype
             if self._replicated:
-                joined = Pending.done(flat.to(dtype))
+                joined = Pending.done(flat.to(dtype, copy=flat.is_inference()))
             else:
                 doing = f"gathering {self.label} as {dtype}"
                 joined = self.world.all_gather(
-                    flat.to(self.world.device, dtype), "shard", doing, self._lengths
+                    flat.to(self.world.device, dtype, copy=flat.is_inference()),
+                    "shard",
+                    doing,
+                    self._lengths,
                 )
 
         def slices(joined: Tensor) -> list[Tensor]:
@@ -99,7 +102,7 @@ class Bucket:
     ) -> Generator[None, None, list[Tensor]]:
         """Average slice gradients over the data ranks. Yields whenever it would have to wait."""
         world, local = self.world, self.tensors[0].store.local
-        if dtype == torch.float32:
+        if dtype == torch.float32 or local.is_complex():
             dtype = torch.promote_types(dtype, local.dtype)  # the default never loses precision
         doing = f"reducing the gradients of {self.label}"
         flat = world.each(self._packing.pack, gradients, dtype, world.device)

@@ -1,10 +1,12 @@
 """The gather route: run any function on whole values, and carry its writes back to the shards."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -69,9 +71,7 @@ class _Reader:
             return argument
         if kind is Sharded:
             if (read := self.reads.get(id(argument))) is None:
-                device = argument.store.world.device.type
-                may_round = self.may_round and torch.is_autocast_enabled(device)
-                read = Read(argument, may_round=may_round, sliced=self.sliced)
+                read = Read(argument, may_round=self.may_round, sliced=self.sliced)
                 self.reads[id(argument)] = read
             return read.tensor
         if isinstance(argument, WeightView):
@@ -92,8 +92,9 @@ def call_gathered(
 ) -> Any:
     """With `sliced`, `func` gets this tensor rank's slices instead of whole values."""
     reader = _Reader(may_round or func in _ROUNDING, sliced)
-    args = tuple([reader.whole(argument) for argument in args])
-    kwargs = kwargs and reader.whole(kwargs)
+    with _torch.outside_transforms():
+        args = tuple([reader.whole(argument) for argument in args])
+        kwargs = kwargs and reader.whole(kwargs)
     found = list(reader.reads.values())
     if not found:
         raise ShardingError(
@@ -106,11 +107,37 @@ def call_gathered(
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
+    if (unversioned := _unversioned_writes(func)) is not None:
+        if isinstance(result, dist.Work):
+            result.wait()
+        _mark_written(unversioned(args, kwargs), found)
     for read in found:
         if read.value._version != read.version:
             _check_not_recorded(read)
             read.write_back(random=_name(func) in _RANDOM_FILLS)
     return _keep_aliases(result, found)
+
+
+def _unversioned_writes(func: Function) -> Callable[[Args, Kwargs], Any] | None:
+    """For a function that may write without counting it, which of its arguments those are."""
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        return lambda args, kwargs: (args, kwargs)
+    if func in (F.batch_norm, F.instance_norm):
+        return lambda args, kwargs: [
+            (args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+            for updating in ("training", "use_input_stats")
+            if kwargs.get(updating)
+        ]
+    if hasattr(func, "_schema"):  # a custom operator, whose kernel may be anything
+        return partial(_torch.written_arguments, func)
+    return None
+
+
+def _mark_written(arguments: Any, reads: list[Read]) -> None:
+    leaves, _ = _torch.tree_flatten(arguments)
+    for read in reads:
+        if any(leaf is read.tensor or getattr(leaf, "read", None) is read for leaf in leaves):
+            read.version = -1
 
 
 def _name(func: Function) -> str:

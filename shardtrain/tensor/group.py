@@ -3,8 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
+from shardtrain import _torch
 from shardtrain.comm.world import Pending
 from shardtrain.plan.layout import Flat
 from shardtrain.tensor.bucket import Bucket, kind_of
@@ -37,7 +39,7 @@ class Group:
         self.can_round = any(bucket.gather_dtype for bucket, _ in self.buckets)
         self._gathers: list[Pending[list[Tensor]]] | None = None
         self._slices: list[Tensor] | None = None
-        self.rounded = False  # whether the copy is in the buckets' gather dtypes
+        self._rounded = False  # whether the copy is in the buckets' gather dtypes
         self.stale = False  # whether a shard was written since
         self.visit: Visit | None = None
 
@@ -55,20 +57,24 @@ class Group:
         self.incoming: dict[int, Tensor] = {}  # this rank's gradients, not yet reduced
         self.deferred: set[Bucket] = set()
 
-    def fetch(self, rounded: bool) -> None:
+    def fetch(self) -> None:
         """Start gathering, unless a good copy is here or on its way."""
-        rounded = rounded and self.can_round
-        if self._gathers is None or self.stale or (self.rounded and not rounded):
+        rounded = self.wants_rounded and self.can_round and not self.pins
+        if self._gathers is None or self.stale or (self._rounded and not rounded):
             self.release()
-            self.rounded, self.stale = rounded, False
-            self._gathers = [bucket.gather(rounded) for bucket, _ in self.buckets]
+            self._rounded, self.stale = rounded, False
+            with _torch.outside_transforms():
+                self._gathers = [bucket.gather(rounded) for bucket, _ in self.buckets]
 
-    def slices(self, rounded: bool) -> list[Tensor]:
-        """The gathered values, which are exact unless `rounded` allows otherwise."""
-        if self._slices is None or self.stale or (self.rounded and not rounded):
-            self.fetch(rounded)
+    def slices(self, *, exact: bool = False) -> list[Tensor]:
+        """The gathered values. A group that must once be exact is never rounded again."""
+        if exact and self.wants_rounded:
+            self.can_round = False
+        if self._slices is None or self.stale or (exact and self._rounded):
+            self.fetch()
             assert self._gathers is not None
-            self._slices = [tensor for gather in self._gathers for tensor in gather.wait()]
+            with _torch.outside_transforms():
+                self._slices = [tensor for gather in self._gathers for tensor in gather.wait()]
         return self._slices
 
     def holds(self, slices: list[Tensor]) -> bool:
@@ -80,10 +86,16 @@ class Group:
             if not self.tensors[0].store.world.failed:
                 gather.wait()
 
-    def replaced(self, number: int) -> None:
-        """That tensor has a new store."""
-        self.tensors[number].store.slot = Slot(self, number)
-        self.stale = True
+    def replaced(self, number: int, whole: Tensor | None) -> None:
+        """That tensor has a new store, whose `whole` value spares a gather if it is at hand."""
+        tensor, slices = self.tensors[number], self._slices
+        tensor.store.slot = Slot(self, number)
+        if whole is None or slices is None or tensor.store.layout.cut or whole.is_inference():
+            self.stale = True
+        else:
+            slices[number] = whole.detach().clone(memory_format=torch.contiguous_format)
+            if self.visit is not None:
+                self.visit.recorded.pop(number, None)
         next(bucket for bucket, numbers in self.buckets if number in numbers).unpack()
 
 

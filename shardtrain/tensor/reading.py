@@ -8,6 +8,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.group import Group
+from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.slices import join_slices
@@ -19,17 +20,14 @@ def is_inside_unit(store: Store) -> bool:
     return store.slot is not None and store.world.attached(Schedule).is_inside(store.slot.group)
 
 
-def is_rounded(store: Store) -> bool:
-    """Whether its unit's copy of it is fit only for functions that autocast rounds for."""
-    assert store.slot is not None
-    group = store.slot.group
-    rounded = group.rounded if group.depth or group.pins else group.wants_rounded
-    return (
-        rounded
-        and group.can_round
-        and store.plan is not None
-        and store.plan.gather_dtype is not None
-    )
+def gather_dtype(store: Store) -> torch.dtype | None:
+    return store.plan.gather_dtype if store.plan is not None else None
+
+
+def slice_from(group: Group, number: int, rounded_to: torch.dtype | None) -> Tensor:
+    """The group's copy of one tensor: exact, or else in any dtype that rounds to `rounded_to`."""
+    exact = rounded_to is None and gather_dtype(group.tensors[number].store) is not None
+    return group.slices(exact=exact)[number]
 
 
 class Read:
@@ -39,7 +37,7 @@ class Read:
         "group",
         "joined",
         "number",
-        "rounded",
+        "rounded_to",
         "slices",
         "source",
         "store",
@@ -53,29 +51,33 @@ class Read:
         """With `sliced`, only this tensor rank's slice is read."""
         store = source.store
         self.source, self.store, self.store_version = source, store, store.version
-        if is_inside_unit(store) and (may_round or not is_rounded(store)):
+        # This depends on the call alone, not on which copy is held, so a recompute does the same.
+        self.rounded_to = _autocast_rounding(store) if may_round else None
+        if is_inside_unit(store):
             assert store.slot is not None
             group, number = store.slot
             if _torch.in_backward():
                 store.world.attached(Schedule).enter_backward(group)
-            self.rounded = group.wants_rounded and not group.pins
         else:
-            group, number, self.rounded = Group(store.name, [source], lone=True), 0, False
-        self.group, self.number, self.slices = group, number, group.slices(self.rounded)
+            group, number = Group(store.name, [source], lone=True), 0
+        self.group, self.number = group, number
+        gathered, self.slices = slice_from(group, number, self.rounded_to), group.slices()
 
         recording = torch.is_grad_enabled()
         if recording and source.lost_history:
             raise ShardingError(
-                f"{store.name} was written in place from a tensor that requires a gradient, which"
-                " cannot flow through shards. Write it under torch.no_grad(), or compute"
-                " out of place."
+                f"{store.name}, or a tensor made from it, was written in place from one that"
+                " requires a gradient, which cannot flow through shards. Write it under"
+                " torch.no_grad(), or compute out of place."
             )
         with _torch.without_subclass_handlers():
             recording = recording and source.requires_grad
         value = None
         if recording and source.is_parameter and source is group.tensors[number]:
             value = self._recorded()
-        self.value = self.slices[number].detach() if value is None else value
+        self.value = gathered.detach() if value is None else value
+        if self.rounded_to is not None:
+            self.value = self.value.to(self.rounded_to)
         cut = store.layout.cut
         self.joined = cut is not None and not sliced
         if cut is not None and not sliced:
@@ -83,18 +85,17 @@ class Read:
                 self.value = join_slices(self.value, store.world, cut, cut.dim, store.name)
         if group.lone:
             group.release()
+        if recording and value is None:  # a leaf that is not a parameter
+            self.value = stand_for(self.value, source)
         self.version = self.value._version
-        self.tensor = stand_for(self.value, source) if recording and value is None else self.value
-        if store.on_read is not None:
-            self.tensor = store.on_read(self.tensor)
+        self.tensor = self.value if store.on_read is None else store.on_read(self.value)
 
     def _recorded(self) -> Tensor:
         visit = visit_of(self.group, self.slices)
-        if self.number not in visit.recorded:  # unfrozen since its unit was entered
+        if self.number not in visit.recorded:  # unfrozen or assigned since its unit was entered
             self.group.visit = None
             visit = visit_of(self.group, self.slices)
-        visit.used = True
-        return visit.recorded[self.number]
+        return visit.use(self.number)
 
     def refresh(self) -> None:
         """Bring the value up to date, for the sake of views of it that the user has kept."""
@@ -109,6 +110,8 @@ class Read:
             raise ShardingError(f"The shape of {store.name} cannot change once it is sharded.")
         if value.requires_grad and not self.source.requires_grad:
             self.source.lost_history = True
+        if not random:
+            store.world.attached(Ledger).note(store.name, value)
         # Ranks have their own seeds, and parts of different draws are not, say, orthogonal. Inside
         # a unit only random writes communicate, since ranks may use different weights there.
         if random or not is_inside_unit(store):
@@ -119,6 +122,14 @@ class Read:
         if still_good:
             self.group.stale = False
         self.store_version, self.version = store.version, value._version
+
+
+def _autocast_rounding(store: Store) -> torch.dtype | None:
+    dtype, device = gather_dtype(store), store.world.device.type
+    rounds = (
+        dtype and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+    )
+    return dtype if rounds else None
 
 
 def whole_value(tensor: Sharded) -> Tensor:

@@ -14,6 +14,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.tensor.bucket import Bucket
 from shardtrain.tensor.group import Group
+from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.sharded import Sharded
 
 
@@ -99,8 +100,17 @@ class Reduction:
         self._arrivals.append(_Arrival(parameter, True))
         self.accumulate(parameter, local)
 
+    def flush(self) -> None:
+        """Reduce what has been deferred."""
+        defer, self.defer = self.defer, False
+        try:
+            self.finish()
+        finally:
+            self.defer = defer
+
     def finish(self) -> None:
         """Complete every `.grad`. All ranks call this at the end of a backward."""
+        self._world.attached(Ledger).check()
         used = self._settle(sweep=not self.defer)
         for parameter, _ in self._arrivals:
             if id(parameter) in self._had_none and id(parameter) not in used:

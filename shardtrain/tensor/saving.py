@@ -10,7 +10,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.plan.mesh import Position
 from shardtrain.tensor.group import Group
-from shardtrain.tensor.reading import Read
+from shardtrain.tensor.reading import Read, slice_from
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 
@@ -68,10 +68,10 @@ class _SavedActivation:
 
 
 class _SavedWeight:
-    __slots__ = ("geometry", "group", "number", "rounded", "steps", "store")
+    __slots__ = ("geometry", "group", "number", "rounded_to", "steps", "store")
 
     def __init__(self, read: Read, tensor: Tensor) -> None:
-        self.group, self.number, self.rounded = read.group, read.number, read.rounded
+        self.group, self.number, self.rounded_to = read.group, read.number, read.rounded_to
         self.store, self.steps = read.store, read.store.steps
         self.geometry = (
             None if tensor is read.value else read.store.world.each(_geometry, tensor, read.value)
@@ -84,12 +84,14 @@ class _SavedWeight:
         # As in torch, a view keeps the old values after `p.data = new`, and p itself does not.
         if self.geometry is not None and group.tensors[number].store is not store:
             group, number = Group(store.name, [Sharded(store)], lone=True), 0
-        if group.lone or not _torch.in_backward():
-            value = group.slices(self.rounded)[number]
-            group.release()
-        else:
+        scheduled = not group.lone and _torch.in_backward()
+        if scheduled:
             store.world.attached(Schedule).enter_backward(group)
-            value = group.slices(self.rounded)[number]
+        value = slice_from(group, number, self.rounded_to)
+        if not scheduled:
+            group.release()
+        if self.rounded_to is not None:
+            value = value.to(self.rounded_to)
         if self.geometry is None:
             return value.detach()
         return cast(Tensor, store.world.each(_view, value, self.geometry))

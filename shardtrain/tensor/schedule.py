@@ -63,6 +63,8 @@ class Schedule:
             group.before, self._last = self._last, group
         group.outer = self.running[-1] if self.running else None
         group.wants_rounded = torch.is_autocast_enabled(self.world.device.type)
+        if group.after is not None and not group.after.depth:
+            group.after.wants_rounded = group.wants_rounded
         if group.keep_for_backward and torch.is_grad_enabled():
             self._kept.add(group)
         self._hold([*self.running, group, group.after])
@@ -148,9 +150,8 @@ class Schedule:
         self.release_idle()
 
     def pin(self, group: Group) -> None:
-        if not group.pins:
-            group.fetch(rounded=False)
         group.pins += 1
+        group.fetch()
         if group not in self._held:
             self._held.append(group)
 
@@ -173,7 +174,7 @@ class Schedule:
             if next_group is not None and not next_group.pins:
                 if next_group not in held:
                     held.append(next_group)
-                next_group.fetch(next_group.wants_rounded)
+                next_group.fetch()
 
 
 def _outermost_first(group: Group) -> Iterator[Group]:

@@ -6,9 +6,13 @@ mean unsharded. An ordinary backward takes a short cut, and hands gradients stra
 reduction, so that none stays whole for longer than its unit's backward.
 """
 
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any, cast
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from shardtrain import _torch
@@ -26,26 +30,67 @@ class Visit:
         with _torch.without_subclass_handlers():
             numbers = [n for n, tensor in enumerate(group.tensors) if tensor.requires_grad]
         self.slices = slices
-        self.recorded: dict[int, Tensor] = {}
-        self.used = not numbers
-        if numbers:
-            world = group.tensors[0].store.world
+        world = group.tensors[0].store.world
+        tensors = group.tensors
+        rounded = [n for n in numbers if slices[n].dtype != tensors[n].store.local.dtype]
+        with _torch.outside_transforms():
+            outputs = [slices[number].detach() for number in numbers]
+            outputs += [
+                slices[n].new_empty((), dtype=torch.float32).expand(slices[n].shape)
+                for n in rounded
+            ]
             token = _Reduce.apply(world.attached(_anchor), group, world.attached(Schedule))
-            parameters = [group.tensors[number] for number in numbers]
-            self._token, *values = _Gather.apply(token, group, numbers, slices, *parameters)
-            self.recorded = dict(zip(numbers, values, strict=True))
+            parameters = [tensors[number] for number in numbers]
+            self._token, *values = _Gather.apply(
+                token, group, numbers + rounded, outputs, *parameters
+            )
+        self.recorded: dict[int, Tensor] = dict(zip(numbers, values, strict=False))
+        self._exact_sums: dict[int, Tensor] = dict(
+            zip(rounded, values[len(numbers) :], strict=True)
+        )
+        self._used: set[int] = set()
+
+    def use(self, number: int) -> Tensor:
+        """A rounded weight's later uses add their gradients in float32, as they do unsharded."""
+        if number in self._exact_sums:
+            if number in self._used:
+                return stand_for(self.slices[number], self._exact_sums[number])
+            self._used.add(number)
+        return self.recorded[number]
 
     def join(self, output: Any) -> Any:
         """Make sure that the output's backward reaches the group, as it may on other ranks."""
-        if self.used:
+        first = _first_recorded(output)
+        if first is None or _torch.is_transformed(first) or _leads_to(first, self._token.grad_fn):
             return output
-        leaves, structure = _torch.tree_flatten(output)
-        tied = [
-            n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad
-        ]
-        for number in tied:
-            leaves[number] = _Tie.apply(leaves[number], self._token)
-        return _torch.tree_unflatten(leaves, structure) if tied else output
+
+        def tied(tensor: Tensor) -> Any:
+            return _Tie.apply(tensor, self._token) if tensor.requires_grad else tensor
+
+        return apply_to_collection(output, Tensor, tied, allow_frozen=True)
+
+
+def _first_recorded(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else None
+    if is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = [getattr(value, field.name, None) for field in fields(value)]
+    items = value.values() if isinstance(value, Mapping) else value
+    found = map(_first_recorded, items) if isinstance(value, Mapping | list | tuple) else ()
+    return next((tensor for tensor in found if tensor is not None), None)
+
+
+def _leads_to(tensor: Tensor, goal: Any) -> bool:
+    """Breadth first, as a unit's last layer is usually close, and only among later nodes."""
+    earliest, nodes, seen = _torch.order_of(goal), deque([tensor.grad_fn]), set()
+    while nodes:
+        node = nodes.popleft()
+        if node is goal:
+            return True
+        if node is not None and node not in seen and _torch.order_of(node) > earliest:
+            seen.add(node)
+            nodes.extend(earlier for earlier, _ in node.next_functions)
+    return False
 
 
 def visit_of(group: Group, slices: list[Tensor]) -> Visit:
@@ -54,9 +99,9 @@ def visit_of(group: Group, slices: list[Tensor]) -> Visit:
     return group.visit
 
 
-def stand_for(value: Tensor, leaf: Sharded) -> Tensor:
-    """A whole value whose gradient goes to `leaf`, for a leaf that is not a parameter."""
-    return cast(Tensor, _StandFor.apply(leaf, [value]))
+def stand_for(value: Tensor, target: Tensor) -> Tensor:
+    """These values, with their gradient going to `target`."""
+    return cast(Tensor, _StandFor.apply(target, [value]))
 
 
 @torch.inference_mode(False)
@@ -85,20 +130,20 @@ class _Gather(torch.autograd.Function):
         token: Tensor,
         group: Group,
         numbers: list[int],
-        slices: list[Tensor],
+        outputs: list[Tensor],
         *parameters: Sharded,
     ) -> tuple[Tensor, ...]:
         ctx.group, ctx.numbers, ctx.reduce = group, numbers, token.grad_fn
         ctx.set_materialize_grads(False)
-        return torch.empty_like(token), *(slices[number].detach() for number in numbers)
+        return torch.empty_like(token), *outputs
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> Any:
         group = ctx.group
         world = group.tensors[0].store.world
         reduction, accumulating = world.attached(Schedule).reduction, _torch.will_run(ctx.reduce)
-        passed_on: list[Tensor | None] = [None] * len(gradients)
-        for place, (number, gradient) in enumerate(zip(ctx.numbers, gradients, strict=True)):
+        passed_on: dict[int, Tensor | None] = dict.fromkeys(ctx.numbers)
+        for number, gradient in zip(ctx.numbers, gradients, strict=True):
             if gradient is None:
                 continue
             parameter = group.tensors[number]
@@ -111,17 +156,13 @@ class _Gather(torch.autograd.Function):
                     gradient = join_slices(
                         gradient, world, cut, cut.dim, f"the gradient of {store.name}"
                     )
-                passed_on[place] = gradient
+                earlier = passed_on[number]
+                passed_on[number] = gradient if earlier is None else earlier + gradient
             elif trainable:
                 reduction.receive(group, number, gradient)
         # A real tensor keeps `_Reduce` on this device's autograd thread, in order with the rest.
-        return (
-            torch.empty(0, dtype=world.attached(_anchor).dtype, device=world.device),
-            None,
-            None,
-            None,
-            *passed_on,
-        )
+        nothing = torch.empty(0, dtype=world.attached(_anchor).dtype, device=world.device)
+        return nothing, None, None, None, *passed_on.values()
 
 
 class _Tie(torch.autograd.Function):
@@ -137,8 +178,8 @@ class _Tie(torch.autograd.Function):
 
 class _StandFor(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: Sharded, value: list[Tensor]) -> Tensor:
-        return value[0].view_as(value[0])
+    def forward(ctx: Any, target: Tensor, value: list[Tensor]) -> Tensor:
+        return value[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """What people ordinarily do in a LightningModule gives DDP's weights."""
 
 import copy
+import random
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +15,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+from shardtrain import ShardingError
 from tests import models
 from tests.models import Block, Stack, labelled_loss, squared, tokens, vectors
-from tests.training import Task, assert_equals_ddp
+from tests.training import Task, assert_equals_ddp, train
 
 HABITS = {}
 
@@ -226,7 +228,87 @@ class OwnCheckpointing(Block):
         )
 
 
+@with_block
+class OneRankDropsItsResult(Block):
+    def forward(self, x):
+        output = super().forward(x)
+        return output if dist.get_rank() else x * 1
+
+
+@habit
+class OneRankSkipsFrozenWeights(Plain):
+    class block(Block):
+        def forward(self, x):
+            return Output(super().forward(x) if dist.get_rank() else x * 1, {})
+
+    def training_step(self, x, batch_idx):
+        self.net.blocks[1].requires_grad_(False)
+        x = self.net.first(x)
+        for block in self.net.blocks:
+            x = block(x).hidden
+        return x.square().mean()
+
+
+@habit
+class FunctionTransforms(Plain):
+    def training_step(self, batch, batch_idx):
+        jacobian = torch.func.jacrev(self.net)(batch[0])
+        return torch.func.vmap(self.net)(batch).square().mean() + jacobian.square().mean()
+
+
 # Writing
+
+
+@with_block
+class StatisticsAsParameters(Block):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(6), requires_grad=False)
+        self.variance = nn.Parameter(torch.ones(6), requires_grad=False)
+
+    def forward(self, x):
+        F.batch_norm(torch.arange(24.0).view(4, 6), self.mean, self.variance, training=True)
+        return super().forward(x)
+
+
+@habit
+class ReducesGradientsByHand(Plain):
+    def on_after_backward(self):
+        dist.all_reduce(self.net.head.weight.grad, async_op=True).wait()
+        self.trainer.strategy.reduce(self.net.first.weight.grad, reduce_op="sum")
+
+
+@habit
+class SetsABufferBeforeTheFirstStep(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(6))
+
+    def on_train_start(self):
+        self.mean += dist.get_rank()
+
+    def training_step(self, batch, batch_idx):
+        return self.step_loss(batch - self.mean)
+
+
+@habit(accumulate_grad_batches=3, steps=6)
+class DropsABatchFromTheWindow(Plain):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 0:
+            self.zero_grad()
+
+
+@habit
+class MomentumEncoder(Plain):
+    def __init__(self):
+        super().__init__()
+        self.keys = copy.deepcopy(self.net).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        for key, query in zip(self.keys.parameters(), self.net.parameters(), strict=True):
+            key.data = key.data * 0.7 + query.data * 0.1
+            key.data.add_(query.data, alpha=0.2)
+        return (self.net(batch) - self.keys(batch * 2)).square().mean()
 
 
 @with_block
@@ -392,6 +474,21 @@ def lora():
     return Task(peft.get_peft_model(models.llama(), config), labelled_loss)
 
 
+@habit
+class StepWrappedOnTheInstance(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        inner = optimizer.step
+
+        def step(closure):
+            loss = inner(closure)
+            self.net.head.weight.data.clamp_(-0.2, 0.2)
+            return loss
+
+        optimizer.step = step
+        return optimizer
+
+
 def equals_ddp(name, *shardings):
     make, batch, arguments = HABITS[name]
     assert_equals_ddp(make, batch, *shardings, **arguments)
@@ -400,3 +497,78 @@ def equals_ddp(name, *shardings):
 @pytest.mark.parametrize("name", HABITS)
 def test_habit_equals_ddp(ranks, name):
     ranks(2, equals_ddp, name, None, {"reshard_after_forward": False, "defer_reduce": True})
+
+
+class ChangesBetweenPasses(Plain):
+    class block(Block):
+        scale = 1.0
+
+        def forward(self, x):
+            x = F.dropout(x, 0.3, self.training)
+            return super().forward(x * self.scale * random.uniform(0.5, 1.5))
+
+    def training_step(self, batch, batch_idx):
+        random.seed(batch_idx)
+        loss = self.eval().step_loss(batch)
+        for block in self.train().net.blocks:
+            block.scale *= 0.8
+        return loss + self.step_loss(batch)
+
+
+def checkpointing_equals_ddp(make):
+    assert_equals_ddp(make, vectors, {"activation_checkpointing": True})
+
+
+@pytest.mark.parametrize("make", [ChangesBetweenPasses, FunctionalCall, GradientPenaltyOnWeights])
+def test_a_recompute_sees_what_its_forward_saw(ranks, make):
+    ranks(2, checkpointing_equals_ddp, make)
+
+
+class KeepsItsOwnGradients(Plain):
+    def training_step(self, batch, batch_idx):
+        weight = self.net.blocks[0].up.weight
+        (own,) = torch.autograd.grad(self.step_loss(batch), weight)
+        torch.zeros_like(weight).add_(own.square())
+        return self.step_loss(batch)
+
+
+class DropsItsOwnWeights(Plain):
+    class block(Block):
+        def forward(self, x):
+            self.up.weight.data.mul_(torch.rand(10, 6) > 0.3)
+            return super().forward(x)
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+class MarksAParameter(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net.head.weight = Marked(self.net.head.weight.data)
+
+
+class ScriptsALayer(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net.head = torch.jit.script(self.net.head)
+
+
+def is_refused(make, sharding, message):
+    with pytest.raises(ShardingError, match=message):
+        train(make, vectors, sharding)
+
+
+@pytest.mark.parametrize(
+    ("make", "sharding", "message"),
+    [
+        (KeepsItsOwnGradients, None, "different values into net.blocks.0.up.weight"),
+        (DropsItsOwnWeights, None, "different values into net.blocks.0.up.weight"),
+        (DropsItsOwnWeights, {"activation_checkpointing": True}, "written during a forward"),
+        (MarksAParameter, None, "net.head.weight is a Marked"),
+        (ScriptsALayer, None, "net.head is TorchScript"),
+    ],
+)
+def test_what_cannot_equal_ddp_is_refused(ranks, make, sharding, message):
+    ranks(2, is_refused, make, sharding, message)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import lightning.pytorch as pl
 import pytest
@@ -173,6 +174,52 @@ def unequal_evaluation_works():
 
 def test_ranks_may_validate_unequal_numbers_of_batches_even_none(ranks):
     ranks(3, unequal_evaluation_works, timeout=60)
+
+
+def predictions_cover_each_sample():
+    torch.manual_seed(0)
+    module, samples = Evaluated(Stack(), lambda net, x: net(x)), torch.randn(5, 6)
+    expected = module.net(samples)[dist.get_rank() :: 2]
+    trainer = quiet_trainer(None, use_distributed_sampler=True)
+    torch.testing.assert_close(torch.cat(trainer.predict(module, DataLoader(samples, 2))), expected)
+
+
+def test_predicting_needs_no_equal_numbers_of_batches(ranks):
+    ranks(2, predictions_cover_each_sample, timeout=60)
+
+
+def evaluation_in_inference_mode():
+    """Lightning evaluates in this mode on NCCL, but not on Gloo."""
+    torch.manual_seed(0)
+    net, x = Stack(), vectors()
+    expected = net(x), net.head.weight.abs().flatten().median()
+    shard(net, {"rules": {"head": {"match": "head", "spec": "replicate"}}}, world_of())
+    with torch.inference_mode():
+        torch.testing.assert_close((net(x), net.head.weight.abs().flatten().median()), expected)
+    net(x).sum().backward()
+
+
+def test_inference_mode_reads_and_training_follows(ranks):
+    ranks(2, evaluation_in_inference_mode)
+
+
+class KeepsItsArguments(Task):
+    def __init__(self, net, width=6):
+        super().__init__(net, squared)
+        self.save_hyperparameters()
+
+
+def a_network_among_the_hyperparameters():
+    module = train(lambda: KeepsItsArguments(Stack()), vectors, None)
+    with pytest.warns(match="ignore=") if dist.get_rank() == 0 else nullcontext():
+        module.trainer.save_checkpoint("arguments.ckpt")
+    resumed = train(lambda: KeepsItsArguments(Stack()), vectors, None)
+    resumed.trainer.fit(resumed, batches(vectors), ckpt_path="arguments.ckpt")
+    torch.testing.assert_close(full_state_dict(resumed), full_state_dict(module), rtol=0, atol=0)
+
+
+def test_a_network_among_the_hyperparameters_does_not_stop_a_checkpoint(ranks):
+    ranks(2, a_network_among_the_hyperparameters)
 
 
 def generation_ends_at_different_lengths():

@@ -80,6 +80,41 @@ def test_a_weight_used_outside_autocast_is_exact_and_moments_stay_fp32(ranks):
     assert dtypes[0] == {"torch.float32"}
 
 
+class AlsoWithoutAutocast(Task):
+    def training_step(self, batch, batch_idx):
+        loss = squared(self.net, batch)
+        with torch.autocast("cpu", enabled=batch_idx == 0):
+            return loss + squared(self.net, batch * 2)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.net(batch)
+
+
+def switching_autocast_equals_ddp():
+    shardings = None, {"activation_checkpointing": True}
+    assert_equals_ddp(
+        lambda: AlsoWithoutAutocast(Stack(), None), vectors, *shardings, precision="bf16-mixed"
+    )
+
+
+def test_forwards_with_and_without_autocast_can_be_mixed(ranks):
+    ranks(2, switching_autocast_equals_ddp)
+
+
+class Spectral(Block):
+    def __init__(self):
+        super().__init__()
+        self.filter = torch.nn.Parameter(torch.randn(4, dtype=torch.cfloat))
+
+    def forward(self, x):
+        return super().forward(torch.fft.irfft(torch.fft.rfft(x) * self.filter))
+
+
+def test_complex_weights_equal_ddp(ranks):
+    ranks(2, stack_equals_ddp, Spectral, None, None, {"collectives": "native"})
+
+
 def test_64_true_is_reduced_in_double_precision(ranks):
     ranks(3, stack_equals_ddp, Block, None, precision="64-true", atol=1e-12)
 
@@ -139,6 +174,10 @@ class Sign(optim.Optimizer):
         return loss
 
 
+class Subclassed(optim.AdamW):
+    pass
+
+
 def muon(parameters):
     return optim.Muon([p for p in parameters if p.ndim == 2], lr=0.01)
 
@@ -158,6 +197,8 @@ OPTIMIZERS = {
         )
     },
     "fused AdamW": partial(optim.AdamW, fused=True, amsgrad=True),
+    "fused subclass": partial(Subclassed, fused=True),
+    "foreach subclass": partial(Subclassed, foreach=True),
     "foreach Adam": partial(optim.Adam, foreach=True),
     "fused SGD": partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
     "RMSprop": partial(optim.RMSprop, centered=True, momentum=0.5),

@@ -7,15 +7,25 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.ops.names import functions, getters, setters
+from shardtrain.tensor.ops.shardwise import note_source
 from shardtrain.tensor.reading import whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Store, local_part
+
+
+def _complete_gradient(tensor: Sharded) -> None:
+    """Whoever reads or clears `.grad` means the gradients that `defer_reduce` holds back too."""
+    slot = tensor.store.slot
+    if slot is not None and slot.group.deferred and not _torch.in_backward():
+        tensor.store.world.attached(Schedule).reduction.flush()
 
 
 @register(*getters("grad _grad"))
 def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor: Sharded = args[0]
+    _complete_gradient(tensor)
     if tensor.is_parameter or tensor.sharded_grad is not None:
         return tensor.sharded_grad
     # As under DDP, only parameters' gradients are averaged.
@@ -29,6 +39,7 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
     if not isinstance(tensor, Sharded):
         tensor.grad = whole_value(args[1]).clone()
         return
+    _complete_gradient(tensor)
     if gradient is not None:
         if gradient.dtype != tensor.dtype:
             raise RuntimeError(
@@ -62,7 +73,7 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
     tensor.store, slot, old.slot = new, old.slot, None
     if slot is not None:
         if slot.group.tensors[slot.number] is tensor:
-            slot.group.replaced(slot.number)
+            slot.group.replaced(slot.number, None if isinstance(value, Sharded) else value)
         else:  # only an alias of the parameter was assigned to
             old.slot = slot
 
@@ -77,6 +88,8 @@ def _in_layout(value: Tensor, like: Store) -> Store:
         if value.store.matches(like):
             return value.store
         value = whole_value(value)
+    else:
+        note_source(like, value)
     return like.like(local_part(value, like.layout, like.world))
 
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.errors import ShardingError
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import finish_write, localize, register_shardwise, shared_store
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.store import Store
 
 _NAMES = """
     add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow
@@ -79,3 +81,27 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
     for row in rows:
         finish_write(row)
     return args[0]
+
+
+@register(*_torch.fused_optimizer_steps())
+def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
+    """These do not count their writes, so the gather route would lose them."""
+    stores = [[tensor.store for tensor in column if isinstance(tensor, Sharded)] for column in args]
+    for column, own in zip(args, stores, strict=True):
+        is_counts = not own and not any(tensor.ndim for tensor in column)
+        if not is_counts and (
+            len(own) != len(args[0]) or not all(map(Store.matches, own, stores[0]))
+        ):
+            raise ShardingError(
+                "A fused optimizer step got state that is not laid out like its parameters. Make"
+                " the state with torch.zeros_like(p), or pass fused=False."
+            )
+    func(
+        *(
+            [store.local for store in own] or column
+            for column, own in zip(args, stores, strict=True)
+        ),
+        **kwargs,
+    )
+    for store in (store for own in stores for store in own):
+        store.changed()

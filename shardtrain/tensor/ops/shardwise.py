@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.tensor.reading import is_inside_unit, is_rounded, whole_value
+from shardtrain.tensor.ledger import Ledger
+from shardtrain.tensor.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Store, local_part
@@ -77,8 +78,8 @@ def shared_store(operands: list[Any], writes: bool) -> Store | None:
                 "a leaf Variable that requires grad is being used in an in-place operation."
             )
         # Writing the gathered copy too spares gathering the unit again.
-        in_use = is_inside_unit(store) and not is_rounded(store) and not _torch.in_backward()
-        return None if in_use and len(sharded) == 1 else store
+        in_use = all(is_inside_unit(tensor.store) for tensor in sharded)
+        return None if in_use and not _torch.in_backward() else store
     if not stays_sharded(tensors):
         return None
     fitting = (
@@ -109,8 +110,17 @@ def localize(operands: list[Any], store: Store) -> list[Any]:
 def finish_write(operands: list[Any]) -> None:
     target = operands[0]
     target.store.changed()
+    for source in operands[1:]:
+        if isinstance(source, Tensor) and not isinstance(source, Sharded):
+            note_source(target.store, source)
     if records_gradient([operand for operand in operands if isinstance(operand, Tensor)]):
         target.lost_history = True
+
+
+def note_source(store: Store, source: Tensor) -> None:
+    """Scalars are taken on trust: checking the clipping factor would stall the GPU every step."""
+    if source.ndim and not hasattr(source, _MARK):
+        store.world.attached(Ledger).note(store.name, source)
 
 
 def _local(tensor: Tensor, store: Store) -> Tensor:
