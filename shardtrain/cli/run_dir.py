@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 from lightning.pytorch.strategies import Strategy
 from omegaconf import DictConfig
-from torch.distributed import TCPStore
 
 from shardtrain.checkpoint.find import newest_checkpoint
 from shardtrain.cli.compose import resolved
 from shardtrain.cli.ranks import joins_other_nodes, outside_launch
+from shardtrain.cli.restarts import agent_store
 from shardtrain.errors import ConfigError
 
 _RUNS = Path("runs")
@@ -118,8 +118,7 @@ def _launch_name(cfg: DictConfig, overrides: list[str]) -> str | None:
         return f"slurm-{env['SLURM_JOB_ID']}-{command}"
     if env.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return "torchrun-" + re.sub(r"[^\w-]", "_", env["TORCHELASTIC_RUN_ID"])
-    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]))  # it outlives the workers
+    if (store := agent_store()) is not None:
         return store.compare_set("shardtrain/run", "", _timestamp()).decode()
     if launch or (cfg.trainer.num_nodes > 1 and joins_other_nodes()):
         raise ConfigError("run_dir: this launcher gives the ranks no common name. Add run_dir=DIR.")

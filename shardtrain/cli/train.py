@@ -15,6 +15,7 @@ from shardtrain.cli.children import kill_children, wait_for_children
 from shardtrain.cli.display import say
 from shardtrain.cli.hooks import Finish, Start
 from shardtrain.cli.progress import StepBar
+from shardtrain.cli.restarts import move_to_fresh_store
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
@@ -40,6 +41,7 @@ def train(cfg: DictConfig) -> None:
     trainer.callbacks += [finish, SaveOnSignal(last)]  # type: ignore[attr-defined]
     if ranks.is_first_rank():
         _announce(cfg, module, resume)
+    move_to_fresh_store()
     # Before the other ranks start, so that they inherit their share of the cores.
     _set_num_threads_if_needed(ranks.ranks_per_node(cfg))
     try:

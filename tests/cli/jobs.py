@@ -79,6 +79,7 @@ class Signal(AtBatch):
 
 class Fail(AtBatch):
     def act(self):
+        self.mark()
         raise KeyError("a fault in the user's code")
 
 

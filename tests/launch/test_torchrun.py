@@ -54,8 +54,17 @@ def test_two_nodes_lose_a_worker_and_end_on_an_unbroken_runs_weights(nodes, tmp_
     results = on_both(nodes, tmp_path, lambda _: [*options, "--max-restarts=3", "--", *job])
     [run_dir] = (tmp_path / "runs").iterdir()
     assert (tmp_path / "killed").exists()
-    assert f"Resuming from {run_dir}/checkpoints/step-3.ckpt" in "".join(r.stdout for r in results)
+    shown = "".join(result.stdout for result in results)
+    assert shown.count(f"Resuming from {run_dir}/checkpoints/step-3.ckpt") == 1
     assert_ends_like(run_dir, unbroken)
+
+
+def test_a_restart_is_not_stopped_by_the_failure_that_caused_it(tmp_path, unbroken):
+    fail = callback("Fail", batch=5, rank=1, once="failed")
+    job = [*JOB, "callbacks.checkpoint.every_n_train_steps=3", *fail, "run_dir=run"]
+    execute([LAUNCH / "torchrun.sh", "--skip-check", "--max-restarts=1", "--", *job], tmp_path)
+    assert (tmp_path / "failed").exists()
+    assert_ends_like(tmp_path / "run", unbroken)
 
 
 def test_nodes_whose_plans_differ_are_refused(nodes, tmp_path):
