@@ -48,9 +48,8 @@ def numerics() -> None:
     job = "trainer.devices=8 check.processes=8 check.timeout=300"
     simulated = timed("Default recipe on 8 simulated ranks", f"{job} check.stages=[numerics]")
     real = timed("Default recipe on 8 processes", f"{job} check.stages=[processes]")
-    print(
-        f"{real[0] / simulated[0]:.1f} times sooner, with {real[1] / simulated[1]:.1f} times less CPU"
-    )
+    wall, cpu = (slow / fast for slow, fast in zip(real, simulated, strict=True))
+    print(f"{wall:.1f} times sooner, with {cpu:.1f} times less CPU")
 
 
 def peaks() -> None:

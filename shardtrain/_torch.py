@@ -237,7 +237,7 @@ def local_tensor(values: list[Tensor]) -> LocalTensor:
     torch._C._set_throw_on_mutable_data_ptr(joined)
     joined._local_tensors, joined._size = dict(enumerate(values)), list(shape)
     joined._ranks = frozenset(joined._local_tensors)
-    return joined  # type: ignore[no-any-return]
+    return joined
 
 
 def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any]) -> Any:
@@ -263,7 +263,7 @@ def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any])
         return _local_tensor._combine_rank_results(dict(enumerate(results)), None)
     if op.is_view:
         for view in [joined] if isinstance(first, Tensor) else joined:
-            torch._functionalize_unsafe_set(view, args[0])  # type: ignore[attr-defined]
+            torch._functionalize_unsafe_set(view, args[0])
     return joined
 
 

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,56 +14,17 @@ import torch.distributed as dist
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shardtrain import _torch
+from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
 from shardtrain.dryrun.job import patched, seed_all
 from shardtrain.plan.mesh import Mesh, Position
 
 Seat = tuple[int, int]  # data rank and tensor rank, which mean the same on the reference's mesh
 Batches = dict[Seat, Any]
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    with_tensors(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found
-
-
-def with_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Also inside the user's own batch classes."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return change(leaf)
-        duplicate = copy.copy(leaf)
-        vars(duplicate).update(with_tensors(dict(vars(leaf)), change))
-        return duplicate
-
-    return apply_to_collection(batch, (Tensor, _Holder), visit, allow_frozen=True)
-
-
-class _HoldsTensors(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return any(isinstance(item, Tensor) for item in getattr(value, "__dict__", {}).values())
-
-
-class _Holder(metaclass=_HoldsTensors):
-    """Any object with a tensor among its attributes."""
-
-
-def all_equal(batches: list[Any]) -> bool:
-    first, *others = map(tensors_in, batches)
-    return all(
-        len(own) == len(first)
-        and all(
-            a.shape == b.shape and a.allclose(b, 0, 0, True)
-            for a, b in zip(own, first, strict=True)
-        )
-        for own in others
-    )
+_SEARCHED = 16  # batches, for the largest
 
 
 class Reader:
@@ -151,6 +113,18 @@ class Source:
             self._passes[seat, epoch] = _Pass(*self._loader(seat), epoch)
         return self._passes[seat, epoch]
 
+    def largest(self, epoch: int, index: int) -> Batches | None:
+        """For one rank, the largest of its first batches in place of each."""
+        own = self._pass(self._seats[0], epoch)
+        if not own.has(index):
+            return None
+        own.has(_SEARCHED - 1)
+        found = max(
+            [own.read[index], *own.read[:_SEARCHED]],
+            key=lambda batch: sum(tensor.numel() for tensor in tensors_in(batch)),
+        )
+        return {self._seats[0]: found}
+
     def batches(self, epoch: int, index: int) -> Batches | None:
         first = self._pass(self._seats[0], epoch)
         if not first.has(index):
@@ -168,26 +142,30 @@ class Source:
         return {seat: first.read[(index + seat[0]) % len(first.read)] for seat in self._data_seats}
 
 
+@dataclass(eq=False)
 class _Replay:
     """What the Trainer takes for the loader."""
 
-    def __init__(self, source: Source, epoch: Callable[[], int], serve: Callable[[Batches], Any]):
-        self._source, self._epoch, self._serve = source, epoch, serve
+    source: Source
+    epoch: Callable[[], int]
+    pick: Callable[[Source, int, int], Batches | None]
+    serve: Callable[[Batches], Any]
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, index = self._epoch(), 0
-        while (batches := self._source.batches(epoch, index)) is not None:
-            yield self._serve(batches)
+        epoch, index = self.epoch(), 0
+        while (batches := self.pick(self.source, epoch, index)) is not None:
+            yield self.serve(batches)
             index += 1
 
     def __len__(self) -> int:
-        if (length := self._source.lengths[0]) is None:
+        if (length := self.source.lengths[0]) is None:
             raise TypeError("The loader has no length.")
         return length
 
 
 class Feed:
-    def __init__(self) -> None:
+    def __init__(self, *, largest: bool = False) -> None:
+        self._pick = Source.largest if largest else Source.batches
         self.sources: dict[RunningStage, list[Source]] = {}
         self._shapes: dict[RunningStage, Any] = {}  # what the first rank's hook returned
         self._generators: dict[torch.Generator, Tensor] = {}
@@ -199,7 +177,8 @@ class Feed:
             RunningStage.VALIDATING: (trainer.fit_loop.epoch_loop.val_loop, lambda: 0),
         }
         for stage, (loop, epoch) in loops.items():
-            origin, replay = loop._data_source, partial(_Replay, epoch=epoch, serve=serve)
+            origin = loop._data_source
+            replay = partial(_Replay, epoch=epoch, pick=self._pick, serve=serve)
             origin.dataloader = partial(self._request, trainer, stage, origin.dataloader, replay)
 
     def close(self) -> None:

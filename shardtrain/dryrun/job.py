@@ -67,7 +67,8 @@ class Job:
     strategy_args: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def pinned_config(self) -> ShardingConfig:
+    def pinned_config(self) -> Any:
+        """With this mesh. Strategies take a loaded config too, though users never pass one."""
         mesh = self.mesh
         sizes = MeshSizes(replicate=mesh.replicate, shard=mesh.shard, tensor=mesh.tensor)
         return replace(self.config, mesh=sizes)
@@ -108,8 +109,9 @@ class Job:
             args["check_val_every_n_epoch"] = 1
         _settle_plugins(args, replace_precision="precision" in changes)
         with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as folder:
+            args |= {"strategy": strategy, "default_root_dir": folder}
             try:
-                trainer = Trainer(**args | {"strategy": strategy, "default_root_dir": folder})
+                trainer = Trainer(**args)
             except (MisconfigurationException, ValueError, TypeError) as error:
                 raise ConfigError(f"trainer: {error}") from None
             _leave_out_model_callbacks(trainer)

@@ -45,6 +45,10 @@ def weightless_module(job: Job) -> LightningModule:
     return job.module()  # its constructor does something that cannot be recorded
 
 
+def names_on_meta(module: LightningModule) -> list[str]:
+    return [name for name, t in (*module.named_parameters(), *module.named_buffers()) if t.is_meta]
+
+
 def plan_of(job: Job) -> tuple[LightningModule, Plan]:
     """Through a Trainer, which checks its own arguments and calls the hooks that build a model."""
     elementwise_classes(job.config.options.elementwise_optimizers)

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from shardtrain.dryrun import places
 from shardtrain.dryrun.job import Job

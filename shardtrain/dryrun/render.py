@@ -25,7 +25,7 @@ _VERDICTS = {
 }
 _BAR = 32
 _RANK_GROUPS = 8
-_HTML_WIDTH = 120
+_HTML_WIDTH = 100
 
 
 def show(report: Report, console: Console) -> None:
@@ -113,7 +113,7 @@ class _Canvas:
 
     def plan(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
         units, rows = facts["units"], facts["rows"]
-        largest = max(units, key=lambda unit: unit["bytes"], default={"name": "", "bytes": 0})
+        largest: Any = max(units, key=lambda unit: unit["bytes"], default={"name": "", "bytes": 0})
         yield self.text(
             f"{facts['parameters']:,} parameters ({facts['trainable_parameters']:,} trainable) on"
             f" {_mesh(facts['mesh'])}.\n{counted(len(units), 'unit')},"

@@ -95,9 +95,9 @@ class _Unshared:
             # The first call is inside `deferred_init`, where no new weight has values.
             self._prebuilt = not all(is_deferred(p) or p.is_meta for p in module.parameters())
         if not self._prebuilt:
-            return module  # type: ignore[no-any-return]
+            return module
         with _torch.without_dispatch_modes():
-            return copy.deepcopy(module)  # type: ignore[no-any-return]
+            return copy.deepcopy(module)
 
 
 def run_stages(
@@ -107,6 +107,7 @@ def run_stages(
 ) -> Report:
     """`make_job` takes overrides. The plan is always made, since every stage needs one."""
     report, job, plan, check = Report(0), None, None, Check()
+    needs_checkpoint = False
     with leaving_no_trace(), without_real_groups():
         with _stage(report, "plan", started) as stage:
             check = read_check(given)
@@ -115,6 +116,7 @@ def run_stages(
             module, plan = planning.plan_of(job)
             planning.describe(plan, stage)
             planning.check_checkpoint(job, module, stage)
+            needs_checkpoint = bool(job.ckpt_path and planning.names_on_meta(module))
             del module
         if job is None or plan is None:
             report.left_out.append("Everything else: there is no plan to run.")
@@ -136,6 +138,10 @@ def run_stages(
                         "This process has a process group, so it cannot play other ranks. Call"
                         " dry_run before training, or in a process of its own."
                     )
+                elif name != "capacity" and needs_checkpoint:
+                    stage.give_up(
+                        "Only the checkpoint has the model's weights, and it is not read."
+                    )
                 else:
                     stages[name](stage)
     report.left_out += _left_out(job, check)
@@ -156,6 +162,8 @@ def _stage(report: Report, name: str, started: Callable[[str], None]) -> Iterato
     except Exception as error:
         if places.needs_gpu(error):
             stage.give_up(f"The job asks for a GPU by name. {places.described(error)}")
+        elif name != "plan" and places.raised_by_dry_run(error):
+            stage.give_up(f"The dry run itself failed. {places.described(error)}")
         else:
             stage.config_is_wrong = isinstance(error, ConfigError)
             stage.problems.append(places.described(error))

@@ -89,14 +89,19 @@ class ShardedEMA(pl.Callback):
         for weight, average in zip(weights, averages, strict=True):
             weight.copy_(average)
 
-    def _swap_out(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
+    def _swap_out(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         for weight, trained in self._trained:
             weight.copy_(trained)
         self._trained = []
 
     on_validation_start = on_test_start = on_predict_start = _swap_in
     on_validation_end = on_test_end = on_predict_end = _swap_out
-    on_exception = _swap_out
+
+    @override
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._swap_out(trainer, pl_module)
 
     @override
     def on_save_checkpoint(

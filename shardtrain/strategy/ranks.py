@@ -72,8 +72,8 @@ class MeshStrategy(ParallelStrategy):
                 self.node_rank * self.num_processes + self.local_rank
             )
             self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
-        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
-        fabric_rank_zero_only.rank = self.global_rank
+        for holder in (rank_zero_only, fabric_rank_zero_only):
+            vars(holder)["rank"] = self.global_rank
 
     @override
     def _configure_launcher(self) -> None:

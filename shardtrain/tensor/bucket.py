@@ -1,6 +1,6 @@
 """Sharded tensors of one kind, which travel in one all-gather and one reduce-scatter."""
 
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,7 +13,7 @@ from shardtrain.tensor.packing import BoxPacking, FlatPacking, Gradients, Packin
 from shardtrain.tensor.sharded import Sharded
 
 
-def kind_of(tensor: Sharded) -> Hashable:
+def kind_of(tensor: Sharded) -> tuple[object, ...]:
     store = tensor.store
     placement = store.layout.placement
     if isinstance(placement, Flat):

@@ -89,6 +89,15 @@ def test_attention_with_dropout_keeps_no_square_matrix_on_cuda():
     assert activations("cuda") < 2**24 and activations("cpu") > 2**30
 
 
+def test_the_largest_of_the_first_batches_sets_the_peak():
+    def peak(sizes):
+        rows = iter(sizes)
+        data = loader(lambda: torch.zeros(next(rows), 6), len(sizes))
+        return facts(capacity(stack, world_size=1, data=data), "capacity")["peak_bytes"]
+
+    assert peak([4] * 9 + [4000]) == peak([4000] * 10) > 10 * peak([4] * 10)
+
+
 class Routed(models.Block):
     def forward(self, x):
         chosen = self.up(x)[:, 0] > 0

@@ -58,6 +58,21 @@ def test_dropout_within_a_recomputed_split_raises_no_alarm():
     assert "net.blocks.0.middle" in facts(report)["notes"][0]
 
 
+def test_tensor_ranks_with_slices_of_unequal_size_get_through():
+    class Validating(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(self.net, batch))
+
+    def make():
+        net = nn.Sequential(nn.Embedding(models.VOCABULARY, 6), nn.Linear(6, models.VOCABULARY))
+        net[1].weight = net[0].weight
+        return Validating(net, models.next_token_loss, adamw)
+
+    sharding = {"mesh": {"tensor": 2}, "rules": {"words": {"match": "net.0", "parallel": "vocab"}}}
+    data = loader(models.tokens)
+    assert_passes(numerics(make, sharding, 4, train_dataloaders=data, val_dataloaders=data))
+
+
 @pytest.mark.parametrize(
     "sharding",
     [

@@ -63,7 +63,7 @@ def test_simulated_ranks_give_the_numbers_of_real_ones(ranks, name):
 
 def processes(make_module, data=None, **check):
     check = {"stages": ["processes"], "steps": 2, **check}
-    data = data or loader()
+    data = loader() if data is None else data
     return dry_run(make_module, sharding=None, world_size=64, train_dataloaders=data, check=check)
 
 

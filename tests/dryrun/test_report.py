@@ -90,6 +90,14 @@ def test_a_checkpoint_is_matched_against_the_model(tmp_path):
     assert plan(ckpt_path=tmp_path / "absent.ckpt").exit_status == 1
 
 
+def test_a_model_on_the_meta_device_needs_a_checkpoint_and_gets_no_numerics(tmp_path):
+    torch.save({"state_dict": stack().state_dict()}, tmp_path / "a.ckpt")
+    arguments = {"train_dataloaders": loader(), "check": None}
+    assert "meta device" in plan(lambda: stack().to("meta"), **arguments).problems[0]
+    report = plan(lambda: stack().to("meta"), ckpt_path=tmp_path / "a.ckpt", **arguments)
+    assert [stage.outcome for stage in report.stages] == ["passed", "passed", "could not run"]
+
+
 def test_names_stay_text_in_the_terminal_and_on_the_page(tmp_path):
     name = "[bold red]<b>:smile:\x1b[2J"
 

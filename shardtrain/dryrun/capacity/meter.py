@@ -18,7 +18,7 @@ from shardtrain.tensor.sharded import Sharded
 _STEPS = 2  # only the second has optimizer state and prefetching
 _WINDOW = 3  # a first, a middle and a last batch stand for any accumulation
 _MOST_BATCHES = 18
-Counts = Counter[tuple[str, str, str]]  # by "calls" or "bytes", collective and axis
+Counts = Counter[tuple[str, ...]]  # by "calls" or "bytes", collective and axis
 
 
 class Meter(Callback):

@@ -37,7 +37,7 @@ class Form(NamedTuple):
             return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
         space = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         storage = torch.frombuffer(space, dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)  # type: ignore[call-overload, no-any-return]
+        return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
 
 
 def mapped(value: Any, kind: type, change: Any) -> Any:

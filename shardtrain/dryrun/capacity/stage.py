@@ -14,7 +14,7 @@ from shardtrain.dryrun.capacity.meter import Meter
 from shardtrain.dryrun.feed import Feed
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics.blame import rules_near
-from shardtrain.dryrun.planning import weightless_module
+from shardtrain.dryrun.planning import names_on_meta, weightless_module
 from shardtrain.dryrun.playing import Weightless, one_rank_of
 from shardtrain.dryrun.report import Stage, size, some
 from shardtrain.dryrun.settings import Check
@@ -26,12 +26,17 @@ from shardtrain.plan.summary import bytes_per_rank
 class _Measured(Weightless):
     mode: Hollow
     entered: ExitStack
+    has_checkpoint: bool
 
     def setup(self, trainer: Any) -> None:
         """Not earlier: the data module's own `setup` needs real values."""
         self.entered.enter_context(self.mode)
         self.entered.enter_context(self.mode.answering())
+        blank = names_on_meta(self._module) if self.has_checkpoint else []
         super().setup(trainer)
+        tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
+        for name in blank:  # the checkpoint will fill them
+            tensors[name].detach().zero_()
 
 
 @dataclass
@@ -47,7 +52,7 @@ class _Attempt:
 
 
 def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
-    rank, feed = _fullest_rank(plan), Feed()
+    rank, feed = _fullest_rank(plan), Feed(largest=True)
     try:
         attempt = _attempt(job, rank, feed, assume=False)
         if attempt.mode.guesses:  # either way of `if loss.isfinite()` may be the one that trains
@@ -99,6 +104,7 @@ def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
     with one_rank_of(job.mesh, rank) as world, ExitStack() as entered:
         strategy = _Measured(job.pinned_config, **job.strategy_args).play(world)
         strategy.mode, strategy.entered = mode, entered
+        strategy.has_checkpoint = job.ckpt_path is not None
         strategy.defer_setup_hook(module)
         if job.on_cuda:
             entered.enter_context(cuda_kernels())
@@ -133,7 +139,7 @@ def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage
             if what == "calls"
         ],
     }
-    stage.unchecked.append("Batches larger than the first few, and kernels' own workspaces.")
+    stage.unchecked.append("Batches larger than any of the first 16, and kernels' own workspaces.")
     if attempt.mode.guesses:
         stage.unchecked.append(
             f"Whatever depends on the computed values that are read at"

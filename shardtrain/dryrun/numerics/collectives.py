@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain._torch import LocalTensor
 
 c10d = torch.ops.c10d
 
 
-def _all_reduced(tensor: Tensor, group: Any, op: Any) -> tuple[list[Tensor], Any]:
+def _all_reduced(tensor: LocalTensor, group: Any, op: Any) -> tuple[list[Tensor], Any]:
     copies = {rank: own.clone() for rank, own in enumerate(_torch.tensors_by_rank(tensor))}
-    _, work = _torch.local_all_reduce([_torch.LocalTensor(copies)], group, op, None)
+    _, work = _torch.local_all_reduce([LocalTensor(copies)], group, op, None)
     return list(copies.values()), work
 
 
-def _reduce(tensors: list[Tensor], group: Any, op: Any, *_: Any, **__: Any) -> Any:
+def _reduce(tensors: list[LocalTensor], group: Any, op: Any, *_: Any, **__: Any) -> Any:
     """Every member gets the result: what the others hold afterwards is unspecified."""
     totals, work = _all_reduced(tensors[0], group, op)
     for own, total in zip(_torch.tensors_by_rank(tensors[0]), totals, strict=True):
@@ -26,7 +27,12 @@ def _reduce(tensors: list[Tensor], group: Any, op: Any, *_: Any, **__: Any) -> A
 
 
 def _reduce_scatter(
-    outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, op: Any, *_: Any, **__: Any
+    outputs: list[LocalTensor],
+    inputs: list[list[LocalTensor]],
+    group: Any,
+    op: Any,
+    *_: Any,
+    **__: Any,
 ) -> Any:
     results = _torch.tensors_by_rank(outputs[0])
     for member, part in enumerate(inputs[0]):

@@ -19,11 +19,7 @@ from shardtrain.dryrun.numerics.shadows import Shadows
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
-_READS = {aten._local_scalar_dense, aten.equal, aten.allclose}
-_SHAPE_QUESTIONS = {
-    aten.dim, aten.size, aten.stride, aten.numel, aten.is_contiguous,
-    aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset,
-}  # fmt: skip
+_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.allclose}
 
 
 class SimulatorLimit(Exception):
@@ -43,7 +39,7 @@ class _Traits(NamedTuple):
 def _traits(func: Any) -> _Traits:
     return _Traits(
         per_rank=func.namespace == "aten" and func.overloadpacket not in (aten.dim, aten.sym_size),
-        composite=_torch.is_composite(func) and func.overloadpacket not in _SHAPE_QUESTIONS,
+        composite=_torch.is_composite(func) and _torch.returns_tensors(func),
         random=torch.Tag.nondeterministic_seeded in func.tags,
         writes=_torch.is_mutable(func) or func is aten.native_batch_norm.default,
         reads=func.overloadpacket in _READS,

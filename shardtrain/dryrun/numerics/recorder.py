@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain.comm.world import World
-from shardtrain.dryrun.feed import tensors_in
+from shardtrain.dryrun.batches import tensors_in
 from shardtrain.dryrun.job import seed_all
 from shardtrain.dryrun.numerics.values import Whole, of_every_rank, wholes
 from shardtrain.tensor.sharded import Sharded

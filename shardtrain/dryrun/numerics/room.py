@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 
 from shardtrain.dryrun.report import size
 

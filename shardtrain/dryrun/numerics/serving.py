@@ -6,7 +6,8 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.simulated import SimulatedWorld
-from shardtrain.dryrun.feed import Batches, all_equal, tensors_in, with_tensors
+from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
+from shardtrain.dryrun.feed import Batches
 from shardtrain.dryrun.numerics.mode import SimulatorLimit
 
 

@@ -28,6 +28,6 @@ class Shadows:
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         with torch.inference_mode(False):
             return [
-                torch.empty(0, dtype=tensor.dtype).set_(own, *geometry)  # type: ignore[call-overload]
+                torch.empty(0, dtype=tensor.dtype).set_(own, *geometry)
                 for own in (storage, *self._copies[storage])
             ]

@@ -14,7 +14,8 @@ from typing_extensions import override
 
 from shardtrain.comm.simulated import simulate
 from shardtrain.dryrun import places
-from shardtrain.dryrun.feed import Batches, Reader, with_tensors
+from shardtrain.dryrun.batches import with_tensors
+from shardtrain.dryrun.feed import Batches, Reader
 from shardtrain.dryrun.job import Job, patched
 from shardtrain.dryrun.numerics.mode import EveryRank, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
