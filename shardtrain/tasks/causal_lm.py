@@ -4,6 +4,7 @@ import difflib
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from shardtrain.errors import ConfigError
@@ -103,10 +104,16 @@ def _network(shape: Any, pretrained: str | None) -> nn.Module:
         raise ConfigError(f"model.pretrained: cannot load its weights: {error}") from None
     if unfilled := sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]):
         raise ConfigError(
-            f"model.pretrained: {pretrained} has no weights that fit {', '.join(unfilled[:5])}"
-            f"{' and more' if unfilled[5:] else ''}. Check model.config."
+            f"model.pretrained: {pretrained} has no weights that fit {_some(unfilled)}."
+            " Check model.config."
         )
+    if unused := sorted(report["unexpected_keys"]):
+        rank_zero_warn(f"model.pretrained: the model has no place for {_some(unused)}.")
     return net
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (" and more" if names[5:] else "")
 
 
 def _with_lora(net: nn.Module, settings: dict[str, Any]) -> nn.Module:

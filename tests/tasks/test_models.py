@@ -72,3 +72,9 @@ def test_lora_trains_only_adapters_over_weights_that_are_read_late(pretrained):
 def test_settings_that_do_not_fit_the_pretrained_model_are_refused(pretrained, settings, expected):
     with pytest.raises(ConfigError, match=expected):
         CausalLM(pretrained=pretrained, **settings)
+
+
+def test_stored_weights_that_the_model_has_no_place_for_are_named(tmp_path):
+    CausalLM(config={**LLAMA, "num_hidden_layers": 2}).net.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="no place for model.layers.1"):
+        CausalLM(pretrained=str(tmp_path), config={"num_hidden_layers": 1})

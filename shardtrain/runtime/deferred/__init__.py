@@ -5,7 +5,6 @@ that one tensor depends on.
 """
 
 from shardtrain.runtime.deferred.context import deferred_init
-from shardtrain.runtime.deferred.recording import copy_from_file
 from shardtrain.runtime.deferred.tensor import is_deferred, materialize, reader
 
-__all__ = ["copy_from_file", "deferred_init", "is_deferred", "materialize", "reader"]
+__all__ = ["deferred_init", "is_deferred", "materialize", "reader"]

@@ -93,18 +93,6 @@ def record_file(raw: Tensor, file: str, context: Draws) -> DeferredTensor:
     return DeferredTensor(place)
 
 
-def copy_from_file(target: Tensor, value: Tensor, file: str) -> None:
-    """`target.copy_(value)`, where a deferred target keeps a mapped `value` instead of a copy."""
-    if not waits(target) or isinstance(value, DeferredTensor):
-        target.detach().copy_(value)
-        return
-    place = target.place
-    reads = [] if place.fills_storage else [place.storage]
-    args = (place, Constant(value, file=file))
-    step = Step(func=aten.copy_.default, args=args, kwargs={}, reads=reads, results=[None])
-    _append(step, [place.storage])
-
-
 def place_of(tensor: Tensor, draws: Draws) -> View:
     """Where a tensor's value lies, after recording it if it is real."""
     if isinstance(tensor, DeferredTensor):
