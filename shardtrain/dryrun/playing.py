@@ -45,7 +45,7 @@ def one_rank_of(mesh: Mesh, rank: int, kind: type[RealWorld] = RealWorld) -> Ite
         dist.destroy_process_group()
 
 
-class _NoCluster(LightningEnvironment):
+class NoCluster(LightningEnvironment):
     """Deaf to the variables of a Slurm allocation or torchrun, in which a dry run may start."""
 
     @property
@@ -66,7 +66,7 @@ class Playing(MeshStrategy):
     """Goes before the strategy proper, among a class's bases."""
 
     def play(self, world: World | None) -> Any:
-        self.cluster_environment = _NoCluster()
+        self.cluster_environment = NoCluster()
         self._played = world
         return self
 

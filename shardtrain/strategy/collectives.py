@@ -28,7 +28,7 @@ def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
     if name in ("mean", "avg"):
         value = value / world.mesh.size("data")
     with torch.no_grad():
-        return (tensor if isinstance(tensor, Sharded) else world.own(tensor)).copy_(value)
+        return tensor.copy_(value)
 
 
 def gather_over_data(tensor: Tensor, world: World, sync_grads: bool) -> Tensor:

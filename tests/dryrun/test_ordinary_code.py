@@ -1,6 +1,5 @@
 """Ordinary training code gets through the simulator, and its limits are called limits."""
 
-import copy
 import inspect
 
 import lightning.pytorch as pl
@@ -155,15 +154,6 @@ def test_the_users_collectives_compute_what_real_ones_do():
     torch.testing.assert_close(seen, expected)
 
 
-def penalty(module, batch):
-    return models.squared(module.net, batch) + sum(p.square().sum() for p in module.parameters())
-
-
-def second_order(module, batch):
-    output = module.net(batch.requires_grad_()).sum()
-    return torch.autograd.grad(output, batch, create_graph=True)[0].square().mean() + output
-
-
 def writes(module, batch):
     head = module.net.head
     head.weight.data.clamp_(-0.2, 0.2)
@@ -171,14 +161,6 @@ def writes(module, batch):
     with torch.no_grad():
         module.net.first.weight[0].mul_(0.5)
     return models.squared(module.net, batch)
-
-
-def teacher(module, batch):
-    if not hasattr(module, "teachers"):
-        module.teachers = [copy.deepcopy(module.net).requires_grad_(False)]
-    with torch.inference_mode():
-        target = module.teachers[0](batch * 2)
-    return F.mse_loss(module.net(batch), target.clone())
 
 
 def own_generators(module, batch):
@@ -193,8 +175,8 @@ def skipping(module, batch):
     return None if module.global_step == 0 else models.squared(module.net, batch)
 
 
-@pytest.mark.parametrize("step", [penalty, second_order, writes, teacher, own_generators, skipping])
-def test_habits_get_through(step):
+@pytest.mark.parametrize("step", [writes, own_generators, skipping])
+def test_steps_get_through_with_a_tensor_axis(step):
     assert_passes(numerics(lambda: Stepping(step), SPLIT_MLP, 4))
 
 

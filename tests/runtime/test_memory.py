@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
+from tests.habits.reading import OwnAutogradFunction
 from tests.memory import LiveBytes
 from tests.models import Block, Stack, squared
 from tests.simulation import shard
-from tests.strategy.test_habits import OwnAutogradFunction
 from tests.training import Task, world_of
 
 DEPTH, WIDTH = 12, 200

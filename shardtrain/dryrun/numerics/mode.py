@@ -182,7 +182,8 @@ class EveryRank(_torch.LocalTensorMode):
         """Mend what reads and replaces a tensor's values without passing through dispatch."""
         with ExitStack() as stack:
             stack.enter_context(patched(world, "split", partial(self._split, world.split)))
-            for name in ("tolist", "numpy"):
+            # `torch.tensor([a, b])` asks its items for their numbers with dispatch switched off.
+            for name in ("tolist", "numpy", "__float__", "__int__", "__index__"):
                 stack.enter_context(patched(LocalTensor, name, self._from_first_rank(name)))
             stack.enter_context(patched(LocalTensor, "__format__", _format))
             stack.enter_context(patched(LocalTensor, "contiguous", _contiguous))

@@ -15,13 +15,18 @@ class RoundTrip(Callback):
     def __init__(self) -> None:
         self.changed: list[str] = []
         self.error: Exception | None = None
+        self.regrouped = False  # the run changed parameter groups that a new start does not have
+        self._groups: list[list[int]] = []
         self._saved: dict[str, Whole] = {}
 
     def save(self, trainer: Trainer) -> str:
         path = trainer.strategy.broadcast(str(Path(trainer.default_root_dir, "check.ckpt")))
         trainer.save_checkpoint(path)
-        self._saved = _state(trainer)
+        self._saved, self._groups = _state(trainer), _group_sizes(trainer)
         return path
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.regrouped = bool(trainer.optimizers) and _group_sizes(trainer) != self._groups
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         raise Stop
@@ -30,6 +35,10 @@ class RoundTrip(Callback):
         loaded, saved, self._saved = _state(trainer), self._saved, {}
         with _torch.without_modes():
             self.changed = [name for name in saved if not _same(saved[name], loaded.get(name))]
+
+
+def _group_sizes(trainer: Trainer) -> list[list[int]]:
+    return [[len(group["params"]) for group in own.param_groups] for own in trainer.optimizers]
 
 
 def _same(saved: Whole, loaded: Whole | None) -> bool:

@@ -29,6 +29,7 @@ from shardtrain.strategy.strategy import ShardedStrategy
 _SIGNS_OF_THE_SIMULATOR = (
     *("LocalTensor", "_local_tensor", "LocalIntNode", "SymInt", "symbolic", "sym_node"),
     *("tensor subclass", "data pointer", "invalid python storage", "FakeProcessGroup"),
+    "data is not allocated",
 )
 _RANK_PROPERTIES = {"global_rank", "local_rank", "is_global_zero"}
 

@@ -128,6 +128,11 @@ def _judge_round_trip(bench: Bench, ours: Run, stage: Stage) -> None:
     stage.facts["checkpoint_round_trip"] = not (trip.error or trip.changed)
     if trip.changed:
         stage.problems.append(f"A checkpoint does not bring back {some(trip.changed)}.")
+    elif trip.error is not None and trip.regrouped:
+        stage.unchecked.append(
+            "Resuming: the run changes its optimizer's parameter groups. As under DDP, a new start"
+            " must make the same groups before it can load a checkpoint, and this one does not."
+        )
     elif trip.error is not None:
         words = f"Saving a checkpoint and resuming from it failed. {places.described(trip.error)}"
         saves = bench.job.make_trainer_args().get("enable_checkpointing") is not False
