@@ -13,17 +13,13 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from benchmarks.contenders import Size, Stopwatch, fit, median_and_spread, quieten
 from shardtrain._torch import init_fake_process_group
 from shardtrain.comm.real import leave_worlds
+from shardtrain.dryrun.playing import NoCluster
 
 CASES = [(8, 12), (64, 12), (1024, 12), (80, 12), (8, 120)]  # ranks and layers
-
-
-class Launched(LightningEnvironment):
-    creates_processes_externally = True
 
 
 class SetUpToo(Stopwatch):
@@ -39,7 +35,7 @@ def measure(name, ranks, layers, device):
     watch = SetUpToo(time.thread_time if device == "cpu" else time.perf_counter)
     init_fake_process_group(ranks)
     try:
-        arguments = {"devices": 1, "num_nodes": ranks, "plugins": [Launched()]}
+        arguments = {"devices": 1, "num_nodes": ranks, "plugins": [NoCluster()]}
         fit(name, Size(128, layers, 32), 3 + 120 // layers + 2, [watch], device, **arguments)
     finally:
         leave_worlds()

@@ -9,13 +9,12 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 
 from shardtrain import ShardedStrategy, full_state_dict
+from tests.gpu.cards import CARDS, on_gpu
+from tests.habits import HABITS
 from tests.models import CASES, tokens, vectors
-from tests.strategy.test_habits import HABITS
 from tests.strategy.test_layouts import mixed, preset, recommender, stack
 from tests.training import batches, noting, quiet_trainer
 
-CARDS = torch.cuda.device_count()
-on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not CARDS, reason="needs a CUDA device")]
 # Backend, and each rank's device.
 SETUPS = [
     pytest.param("gloo", ["cpu", "cpu"], id="cpu"),
