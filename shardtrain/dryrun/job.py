@@ -46,6 +46,12 @@ _QUIET = {
     "min_epochs": None,  # these two would keep a stage from stopping
     "min_steps": None,
     "num_sanity_val_steps": 0,
+    "sync_batchnorm": False,  # torch has it on GPUs only
+}
+_LOG_LEVELS = {
+    "lightning.pytorch": logging.ERROR,
+    "lightning.fabric": logging.ERROR,
+    "torch._subclasses.fake_tensor": logging.CRITICAL,  # it logs errors that capacity gets around
 }
 
 
@@ -197,10 +203,10 @@ def quietly() -> Iterator[None]:
     """Without the libraries' chatter, and without compiling."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        for name in ("lightning.pytorch", "lightning.fabric"):
+        for name, level in _LOG_LEVELS.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(level)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 

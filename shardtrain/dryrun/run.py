@@ -175,6 +175,8 @@ def _left_out(job: Job, check: Check) -> list[str]:
     found = [text for name, text in _NOT_ASKED_FOR.items() if name not in ran]
     if job.config.compile:
         found.append("Compiling: every stage ran the model eagerly.")
+    if job.make_trainer_args().get("sync_batchnorm"):
+        found.append("sync_batchnorm, which needs GPUs: each rank kept its own statistics.")
     if job.on_cuda:
         found.append("GPU kernels, NCCL, the network and speed: everything ran on this CPU.")
     return found

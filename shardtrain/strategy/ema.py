@@ -108,11 +108,11 @@ class ShardedEMA(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """A checkpoint from the middle of an evaluation must resume with the trained weights."""
-        trained = {weight.data_ptr(): value for weight, value in self._trained}
+        trained = {_memory_of(weight): value for weight, value in self._trained}
         state = checkpoint["state_dict"]
-        for name, value in state.items():
+        for name, value in state.items() if trained else ():
             if isinstance(value, Tensor) and value.numel():
-                state[name] = trained.get(value.data_ptr(), value)
+                state[name] = trained.get(_memory_of(value), value)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -122,6 +122,11 @@ class ShardedEMA(pl.Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._weights = dict(state_dict["weights"])
         self._updates = state_dict["updates"]
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """The same for a weight and its aliases, whatever name a state dict gives them."""
+    return tensor.store if isinstance(tensor, Sharded) else tensor.data_ptr()
 
 
 def _laid_out_like(weight: Tensor, average: Tensor) -> Tensor:

@@ -1,9 +1,17 @@
 """What equals DDP on real ranks raises no alarm in a dry run."""
 
-import pytest
+import copy
 
-from tests.dryrun.support import SPLIT_MLP, assert_passes, doubts, loader, numerics
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import nn
+
+from shardtrain import ShardedEMA
+from tests import models
+from tests.dryrun.support import SPLIT_MLP, assert_passes, doubts, facts, loader, numerics
 from tests.habits import HABITS, reading, training
+from tests.training import Task
 
 
 def checked(name, stages=("numerics",)):
@@ -33,3 +41,31 @@ def test_function_transforms_are_left_to_the_processes_stage():
 
 def test_a_parameter_group_that_no_new_start_has_is_pointed_out():
     assert "changes its optimizer's parameter groups" in doubts(checked("Unfreezing"))[0]
+
+
+class Validating(Task):
+    def __init__(self):
+        super().__init__(models.Stack(), models.squared)
+        self.net.first = nn.Sequential(self.net.first, nn.BatchNorm1d(6))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def validation_step(self, batch, batch_idx):
+        self.seen += batch.mean()
+        self.log("loss", self.loss(self.net, batch) + copy.deepcopy(self.seen), sync_dist=True)
+
+
+def validating(**arguments):
+    data = loader()
+    return numerics(Validating, train_dataloaders=data, val_dataloaders=data, **arguments)
+
+
+def test_callbacks_with_state_get_through_the_checkpoint():
+    report = validating(callbacks=[ShardedEMA(0.5), EarlyStopping("loss")])
+    assert_passes(report)
+    assert facts(report)["checkpoint_round_trip"]
+
+
+def test_sync_batchnorm_is_listed_as_unchecked_and_the_rest_is_checked():
+    report = validating(sync_batchnorm=True, accelerator="cuda")
+    assert_passes(report)
+    assert any("sync_batchnorm" in text for text in report.unchecked)

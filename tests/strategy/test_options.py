@@ -276,9 +276,9 @@ def test_deferring_reduces_once_per_window(ranks):
     assert (deferred - first, every_step - deferred) == (4, 16)
 
 
-def compiled_equals_ddp(sharding):
-    # The backend that traces and differentiates as the default does, without a C++ compiler.
-    with torch.compiler.set_stance(force_backend="aot_eager"):
+def compiled_equals_ddp(sharding, backend="aot_eager"):
+    """That backend traces and differentiates as the default does, without a C++ compiler."""
+    with torch.compiler.set_stance(force_backend=backend):
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         assert_equals_ddp(stack, vectors, {"compile": True, **sharding})
         assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs < 8
@@ -289,3 +289,8 @@ def compiled_equals_ddp(sharding):
 )
 def test_compiled_units_equal_ddp_under_the_same_names(ranks, sharding):
     ranks.alone(2, compiled_equals_ddp, sharding, timeout=200)
+
+
+@pytest.mark.slow
+def test_units_compiled_by_inductor_equal_ddp(ranks):
+    ranks.alone(2, compiled_equals_ddp, {}, None, timeout=280)

@@ -17,8 +17,9 @@ from torchmetrics import Metric
 
 from shardtrain import _torch
 from shardtrain.dryrun import places
+from shardtrain.dryrun.arguments import mapped, tensors_among
 from shardtrain.dryrun.capacity.ledger import Ledger
-from shardtrain.dryrun.capacity.shapes import Form, Shapes, mapped
+from shardtrain.dryrun.capacity.shapes import Form, Shapes
 from shardtrain.dryrun.job import patched
 from shardtrain.tensor.bucket import Bucket
 from shardtrain.tensor.group import Group
@@ -93,11 +94,11 @@ class Hollow(_torch.TorchDispatchMode):
         if func is aten.index.Tensor and any(map(_is_mask, args[1])):
             with self:
                 return func(args[0], [i for index in args[1] for i in _as_positions(index)])
-        known = all(map(self._is_known, _tensors((*args, *kwargs.values()))))
+        known = all(map(self._is_known, tensors_among((*args, *kwargs.values()))))
         if traits.needs_values:
             return self._counted(func(*(args if known else self._guessed(args)), **kwargs), known)
         if traits.writes and not known:
-            for written in _tensors(_torch.written_arguments(func, args, kwargs)):
+            for written in tensors_among(_torch.written_arguments(func, args, kwargs)):
                 self.ledger.enter(written).known = False
         if traits.only_writes:
             return func(*args, **kwargs) if known else _unwritten(func, args, kwargs)
@@ -122,7 +123,7 @@ class Hollow(_torch.TorchDispatchMode):
         """The real kernel has the last word on whether a call is wrong, if the call is small."""
         if known:
             return self._counted(func(*args, **kwargs), True)
-        if sum(Form.of(tensor).size for tensor in _tensors(args)) <= _LARGEST_COMPUTED:
+        if sum(Form.of(tensor).size for tensor in tensors_among(args)) <= _LARGEST_COMPUTED:
             zeros = mapped(args, Tensor, lambda t: t if self._is_known(t) else torch.zeros_like(t))
             return self._counted(func(*zeros, **kwargs), False)
         if isinstance(error, NotImplementedError) or "fake" in type(error).__module__:
@@ -136,7 +137,7 @@ class Hollow(_torch.TorchDispatchMode):
 
     def _counted(self, result: Any, known: bool) -> Any:
         part = _part_being_made()
-        for tensor in _tensors((result,)):
+        for tensor in tensors_among((result,)):
             if tensor.layout == torch.strided:
                 block = self.ledger.enter(tensor, known=known)
                 block.part = block.part or part
@@ -144,7 +145,7 @@ class Hollow(_torch.TorchDispatchMode):
 
     def _guessed(self, values: Any) -> Any:
         """Stand-ins for hollow tensors. Inside the model, only a float can be of no consequence."""
-        hollow = [tensor for tensor in _tensors(values) if not self._is_known(tensor)]
+        hollow = [tensor for tensor in tensors_among(values) if not self._is_known(tensor)]
         if not all(tensor.is_floating_point() and tensor.numel() == 1 for tensor in hollow):
             if _inside_the_model() or sum(Form.of(t).size for t in hollow) > _LARGEST_COMPUTED:
                 raise Unknowable("a shape or a branch depends on computed values")
@@ -163,7 +164,7 @@ class Hollow(_torch.TorchDispatchMode):
 
     def _collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Moves nothing. Ids and counts come back as if every rank had sent the same."""
-        tensors = list(_tensors(args))
+        tensors = list(tensors_among(args))
         are_ids = all(self._is_known(t) and not t.is_floating_point() for t in tensors)
         if are_ids and func in (c10d.alltoall_base_.default, c10d._allgather_base_.default):
             received, sent = args[0].view(-1), args[1].reshape(-1)
@@ -224,11 +225,3 @@ def _is_mask(index: Tensor | None) -> bool:
 
 def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
     return index.nonzero().unbind(1) if index is not None and _is_mask(index) else (index,)
-
-
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.dryrun.arguments import mapped
 
 _MAPPED_FROM = 2**28  # bytes; an allocator may refuse more than the machine has
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -38,14 +39,6 @@ class Form(NamedTuple):
         space = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         storage = torch.frombuffer(space, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
-
-
-def mapped(value: Any, kind: type, change: Any) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(mapped(v, kind, change) for v in value)
-    return value
 
 
 def _key(value: Any) -> Any:

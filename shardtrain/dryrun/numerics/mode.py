@@ -1,5 +1,6 @@
 """LocalTensorMode, made fit for ordinary training code."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -12,6 +13,7 @@ from shardtrain import _torch
 from shardtrain._torch import LocalTensor
 from shardtrain.comm.world import World
 from shardtrain.dryrun import places
+from shardtrain.dryrun.arguments import mapped, tensors_among
 from shardtrain.dryrun.job import patched
 from shardtrain.dryrun.numerics.collectives import MISSING
 from shardtrain.dryrun.numerics.room import Room
@@ -83,10 +85,10 @@ class EveryRank(_torch.LocalTensorMode):
             with _torch.pushed(self):
                 return func.decompose(*args, **kwargs)
         if func.namespace == "c10d":
-            args = _mapped(args, self._as_local)
+            args = mapped(args, Tensor, self._as_local)
             if func in MISSING:
                 return MISSING[func](*args, **kwargs)
-        tensors = list(_tensors(args, kwargs))
+        tensors = list(tensors_among((*args, *kwargs.values())))
         known = all(isinstance(t, LocalTensor) or type(t) in _PLAIN for t in tensors)
         if not (traits.per_rank and known):
             return super().__torch_dispatch__(func, types, args, kwargs)
@@ -95,7 +97,7 @@ class EveryRank(_torch.LocalTensorMode):
             return func(*args, **kwargs)
         if traits.random and self.instead_of_drawing(func, args[0]):
             return self.__torch_dispatch__(aten.fill_.Scalar, types, (args[0], 1))
-        for written in _tensors(
+        for written in tensors_among(
             _torch.written_arguments(func, args, kwargs) if traits.writes else ()
         ):
             self._as_local(written)
@@ -105,7 +107,7 @@ class EveryRank(_torch.LocalTensorMode):
     def _on_each_rank(self, func: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Any]:
         by_rank = zip(*map(self._by_rank, args), strict=True) if args else [()] * self._count
         options = [kwargs] * self._count
-        if next(_tensors(kwargs.values()), None) is not None:
+        if next(tensors_among(kwargs.values()), None) is not None:
             columns = zip(*map(self._by_rank, kwargs.values()), strict=True)
             options = [dict(zip(kwargs, own, strict=True)) for own in columns]
         calls = zip(by_rank, options, strict=True)
@@ -149,15 +151,14 @@ class EveryRank(_torch.LocalTensorMode):
     def _joined(self, func: Any, args: Any, kwargs: Any, results: list[Any]) -> Any:
         if results[0] is None:
             return None
-        shaped_by_data = _traits(func).shaped_by_data and _shaped_by_values(func, args)
-        if shaped_by_data and len({tuple(t.shape for t in _tensors([r])) for r in results}) > 1:
+        shapes = (tuple(t.shape for t in tensors_among([own])) for own in results)
+        if _traits(func).shaped_by_data and _shaped_by_values(func, args) and len(set(shapes)) > 1:
             if "torchmetrics" not in places.caller().f_code.co_filename:
                 raise SimulatorLimit(
                     f"the shape of {func.overloadpacket.__name__}'s result differs between ranks"
                 )
-            results = [
-                _mapped(results[0], torch.clone) for _ in results
-            ]  # as if on rank 0's samples
+            # As if every rank had rank 0's samples.
+            results = [mapped(results[0], Tensor, torch.clone) for _ in results]
         if func.is_view and not isinstance(args[0], LocalTensor):
             return func(*args, **kwargs)  # it shares the shadows of its base
         return _torch.join_results(func, args, kwargs, results)
@@ -189,6 +190,10 @@ class EveryRank(_torch.LocalTensorMode):
             stack.enter_context(patched(LocalTensor, "contiguous", _contiguous))
             for kind in (LocalTensor, nn.Parameter):
                 stack.enter_context(patched(kind, "data", property(_get_data, self._set_data)))
+            # By exact class, as sharded tensors must still reach their own `__deepcopy__`.
+            copiers = vars(copy)["_deepcopy_dispatch"]
+            copiers[Tensor] = _deep_copy
+            stack.callback(copiers.pop, Tensor)
             yield
 
     def _split(self, split: Callable[[Any], list[Any]], value: Any) -> list[Any]:
@@ -239,20 +244,13 @@ def _format(tensor: Tensor, spec: str) -> str:
     return format(tensor.item(), spec) if tensor.ndim == 0 else repr(tensor)
 
 
+def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Torch's own copies the storage, which holds one rank's values only."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def _shaped_by_values(func: Any, args: Any) -> bool:
     """Indexing has the tag, but only a mask's values decide a shape."""
-    return func is not aten.index.Tensor or any(t.dtype == torch.bool for t in _tensors(args[1]))
-
-
-def _tensors(args: Any, kwargs: dict[str, Any] | None = None) -> Iterator[Tensor]:
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
+    return func is not aten.index.Tensor or any(
+        t.dtype == torch.bool for t in tensors_among(args[1])
+    )
