@@ -1,6 +1,6 @@
 """How soon a dry run gives its verdict, and how close its predicted peak is.
 
-python benchmarks/dry_run.py [llama] [numerics] [peaks]
+python -m benchmarks.dry_run [llama] [numerics] [peaks]
 """
 
 import subprocess
@@ -54,7 +54,6 @@ def numerics() -> None:
 
 def peaks() -> None:
     """Against torch's profiler on two Gloo ranks."""
-    sys.path.insert(0, str(ROOT))
     import torch
 
     from tests import models
@@ -64,6 +63,7 @@ def peaks() -> None:
     images = partial(torch.randn, 16, 3, 32, 32)
     jobs = {
         "GPT": (measuring.gpt, measuring.tokens),
+        "GPT, bf16-mixed": (measuring.gpt, measuring.tokens),
         "Llama": (measuring.llama, measuring.tokens),
         "BERT": (measuring.bert, measuring.tokens),
         "Convolutional net": (measuring.conv_net, images),
@@ -72,7 +72,10 @@ def peaks() -> None:
     ranks = Ranks()
     try:
         for name, (make_module, make_batch) in jobs.items():
-            predicted, real = measuring.predicted_and_real(ranks, make_module, make_batch, None)
+            precision = name.partition(", ")[2] or "32-true"
+            predicted, real = measuring.predicted_and_real(
+                ranks, make_module, make_batch, None, precision=precision
+            )
             error = predicted["peak_bytes"] / real["peak_bytes"] - 1
             print(f"{name:<20} predicted peak is off by {error:+.1%}", flush=True)
     finally:

@@ -1,6 +1,6 @@
 """Peak private memory of a rank while a large model starts, against its share plus one unit.
 
-    python benchmarks/startup.py [--ranks 4] [--layers 22] [--width 2048]
+    python -m benchmarks.startup [--ranks 4] [--layers 22] [--width 2048]
 
 Linux only. Private memory is the kernel's RssAnon: pages of mapped weight files are left out,
 since ranks share them and the kernel drops them at will.

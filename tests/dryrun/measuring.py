@@ -1,6 +1,7 @@
 """The capacity stage's prediction, and the same figures from two real ranks."""
 
 import gc
+import time
 from collections import Counter
 from itertools import accumulate
 
@@ -9,6 +10,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from shardtrain import dry_run
+from shardtrain.comm.watch import Watch
+from shardtrain.dryrun.job import patched
 from shardtrain.tasks.gpt import GPT
 from tests import models
 from tests.dryrun.support import facts, loader
@@ -102,15 +105,27 @@ def held(tensors):
     return total
 
 
-def measured(make_module, make_batch, sharding, arguments):
+def measured(make_module, make_batch, sharding, arguments, onednn):
     measure = Measure()
     trainer = quiet_trainer(sharding, callbacks=[measure], max_steps=2, **arguments)
-    trainer.fit(make_module(), loader(make_batch))
+    wait = Watch.wait
+
+    def wait_and_yield(watch, work):
+        """The profiler misses what Gloo's threads free, so they must let go of a tensor first."""
+        wait(watch, work)
+        time.sleep(0.005)
+
+    with (
+        patched(Watch, "wait", wait_and_yield),
+        torch.backends.mkldnn.flags(onednn, allow_tf32=None),
+    ):
+        trainer.fit(make_module(), loader(make_batch))
     return measure.found
 
 
-def predicted_and_real(ranks, make_module, make_batch, sharding, **arguments):
+def predicted_and_real(ranks, make_module, make_batch, sharding, *, onednn=True, **arguments):
     report = capacity(make_module, sharding, data=loader(make_batch), **arguments)
     assert report.ok, report.problems
     found = facts(report, "capacity")
-    return found, ranks(2, measured, make_module, make_batch, sharding, arguments)[found["rank"]]
+    real = ranks(2, measured, make_module, make_batch, sharding, arguments, onednn)
+    return found, real[found["rank"]]

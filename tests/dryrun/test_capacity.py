@@ -25,6 +25,8 @@ from tests.training import Task
     ids=["gpt accumulating", "llama split and recomputed", "bert uneven", "gpt bf16"],
 )
 def test_predictions_match_real_ranks(ranks, make_module, sharding, arguments):
+    # On some CPUs oneDNN's bf16 kernels take workspaces, which a prediction says it leaves out.
+    arguments = {**arguments, "onednn": "precision" not in arguments}
     predicted, real = predicted_and_real(ranks, make_module, tokens, sharding, **arguments)
     assert predicted["state_bytes"] == real["state_bytes"]
     assert predicted["collectives"] == real["collectives"]
