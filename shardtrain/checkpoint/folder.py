@@ -56,6 +56,12 @@ class Folder:
                 stream.flush()
                 os.fsync(stream.fileno())
 
+    def start_flushing(self, stream: IO[bytes], start: int) -> None:
+        """On this advice Linux starts to write, so the disk works while the next piece is made."""
+        if self.is_local and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # only advice: `create` reports what goes wrong
+                os.posix_fadvise(stream.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
 
 class Draft:
     """One rank's charge of a save: where all ranks write, and how that becomes the checkpoint."""

@@ -89,6 +89,7 @@ def _write(snapshot: Snapshot, folder: Folder, name: str) -> Receipt:
         for key, box, piece in snapshot.pieces:
             start = stream.tell()
             _write_tensor(piece, stream)
+            folder.start_flushing(stream, start)
             receipt.append((key, box, Extent(name, start, stream.tell() - start)))
     return receipt
 

@@ -71,7 +71,7 @@ def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tenso
     if parameter.is_meta:
         return blank_part(parameter, plan.layout, world)
     whole = materialize(parameter) if isinstance(parameter, DeferredTensor) else parameter.detach()
-    whole = whole.to(world.device, copy=True, memory_format=torch.contiguous_format)
+    whole = whole.to(world.device).contiguous()  # as under DDP, it may be overwritten in place
     whole = world.broadcast(whole, "world", "sharding the parameters").wait()
     return local_part(whole, plan.layout, world)
 

@@ -14,6 +14,7 @@ from shardtrain.tensor.reading import Read, slice_from
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 
+_Saved = Callable[[], Tensor]
 _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
@@ -30,7 +31,7 @@ def saving_by_reference(reads: Sequence[Read]) -> AbstractContextManager[Any]:
 
 class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
-        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        def pack(tensor: Tensor) -> _Saved:
             with _torch.without_subclass_handlers():
                 base = tensor._base
                 for read in reads:
@@ -49,7 +50,7 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
         self._reads.clear()
 
 
-def _call(saved: Callable[[], Tensor]) -> Tensor:
+def _call(saved: _Saved) -> Tensor:
     return saved()
 
 
