@@ -1,11 +1,5 @@
 """One transformers Llama, trained through Lightning's Trainer by each contender."""
 
-import logging
-import os
-import statistics
-import tempfile
-import time
-import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -38,6 +32,9 @@ class Size:
 
     def __str__(self):
         return f"width {self.width}, {self.layers} layers, {self.tokens} tokens"
+
+
+LARGE = Size(1024, 16, 64)  # 197M parameters
 
 
 class Llama(pl.LightningModule):
@@ -106,37 +103,24 @@ def contender(name, ranks):
         "rows": {"match": [f"*.{name}" for name in ROWS], "parallel": "rowwise"},
     }
     tensor_parallel = {"mesh": {"tensor": ranks}, "rules": rules, "tp_plan": False}
+    native = {"collectives": "native"}
     return {
         "FSDP2": lambda: (FullySharded, ModelParallelStrategy(ranks, 1)),
         "FSDP2, prefetching": lambda: (FullyShardedPrefetching, ModelParallelStrategy(ranks, 1)),
         "DDP": lambda: (Llama, DDPStrategy(gradient_as_bucket_view=True)),
         "shardtrain": lambda: (Llama, ShardedStrategy()),
-        "shardtrain, native": lambda: (Llama, ShardedStrategy({"collectives": "native"})),
+        "shardtrain, native": lambda: (Llama, ShardedStrategy(native)),
         "DTensor TP": lambda: (TensorParallel, ModelParallelStrategy(1, ranks)),
         "shardtrain TP": lambda: (Llama, ShardedStrategy(tensor_parallel)),
+        "shardtrain, native TP": lambda: (Llama, ShardedStrategy(tensor_parallel | native)),
     }[name]()
 
 
-class Stopwatch(pl.Callback):
-    """Times whole steps, from the end of one to the end of the next."""
-
-    def __init__(self, clock=time.perf_counter):
-        self._clock, self._ends, self._losses = clock, [], []
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if module.device.type == "cuda":
-            torch.cuda.synchronize()
-        self._ends.append(self._clock())
-        self._losses.append(outputs["loss"])
-
-    @property
-    def seconds(self):
-        """Without the first steps, in which every contender sets itself up."""
-        return [end - start for start, end in pairwise(self._ends[2:])]
-
-    @property
-    def losses(self):
-        return torch.stack(self._losses).cpu()
+def highest(value):
+    """Among the ranks."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return max(values)
 
 
 def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments):
@@ -147,49 +131,15 @@ def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments)
     trainer = pl.Trainer(
         strategy=strategy,
         accelerator=device,
-        max_epochs=1,
         callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
-        **{"devices": ranks, **arguments},
+        **{"devices": ranks, "max_epochs": 1, **arguments},
     )
     trainer.fit(
         module(size), torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=ckpt_path
     )
     return trainer
-
-
-def quieten():
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-
-
-def on_ranks(count, device, function, *args):
-    """Rank 0's result, from new processes with one thread each."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (count, device, folder, function, args), count)
-        return torch.load(f"{folder}/result", weights_only=False)
-
-
-def _rank(rank, count, device, folder, function, args):
-    os.environ.update(LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
-    os.chdir(folder)
-    quieten()
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
-    result = function(*args)
-    if rank == 0:
-        torch.save(result, "result")
-    dist.barrier()
-    os._exit(0)  # the peers leave process groups behind, which can abort an orderly exit
-
-
-def median_and_spread(seconds):
-    low, middle, high = statistics.quantiles(seconds, n=4)
-    return f"{middle * 1e3:.1f} ms ({low * 1e3:.1f} to {high * 1e3:.1f})"

@@ -1,69 +1,59 @@
 """Step time beside FSDP2, DDP and DTensor's tensor parallel.
 
-    python -m benchmarks.speed [--device cuda --ranks 8] [--rounds 3] [--only sharded|tensor]
+    python -m benchmarks.speed [--device cuda --ranks 8] [--only sharded|tensor]
 
-Contenders take turns in the same processes. The spread is from the first to the third quartile.
+Figures are medians, with the first and third quartile.
 """
 
 import argparse
-import gc
+from functools import partial
 from statistics import median
 
 import torch
 
-from benchmarks.contenders import Size, Stopwatch, fit, median_and_spread, on_ranks
+from benchmarks.contenders import Size, fit
+from benchmarks.turns import WARM_UP, Stopwatch, in_turns, milliseconds, quartiles, ratios
 
-STEPS = {Size(128, 12, 32): 20, Size(512, 8, 64): 9, Size(512, 8, 256): 7}
-GPU_STEPS = {Size(2048, 16, 2048): 12}
+TURNS = 12
+# In each turn. Short steps need several, as the first finds the caches cold.
+STEPS = {Size(128, 12, 32): 5, Size(512, 8, 64): 2, Size(512, 8, 256): 1}
+GPU_STEPS = {Size(2048, 6, 1024): 3}
 # The peer, of which the fastest setting counts, and the others.
 RACES = {
     "sharded": (["FSDP2", "FSDP2, prefetching"], ["shardtrain", "shardtrain, native", "DDP"]),
-    "tensor": (["DTensor TP"], ["shardtrain TP"]),
+    "tensor": (["DTensor TP"], ["shardtrain TP", "shardtrain, native TP"]),
 }
 
 
-def race(names, size, steps, rounds, device):
-    seconds, losses = {name: [] for name in names}, {}
-    for _ in range(rounds):
-        for name in names:
-            gc.collect()
-            watch = Stopwatch()
-            fit(name, size, steps, [watch], device)
-            seconds[name] += watch.seconds
-            losses[name] = watch.losses
-            torch.testing.assert_close(losses[name], losses[names[0]], rtol=1e-5, atol=0)
-    return seconds
+def run(size, steps, device, name, turns):
+    watch = Stopwatch(turns, steps)
+    fit(name, size, WARM_UP + TURNS * steps, [watch], device)
+    return watch.seconds, watch.losses
 
 
-def races(names, sizes, rounds, device):
-    return {size: race(names, size, steps, rounds, device) for size, steps in sizes.items()}
+def race(peers, others, size, steps, ranks, device):
+    results = in_turns(partial(run, size, steps, device), peers + others, ranks, device)
+    best, expected = min((results[name] for name in peers), key=lambda own: median(own[0]))
+    print(f"\n{size}; {ranks} ranks; {TURNS * steps} steps")
+    for name, (seconds, losses) in results.items():
+        torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
+        speed = quartiles(ratios(best, seconds), "x")
+        print(f"  {name:22} {speed}  {milliseconds(seconds)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, help="default: 2 on CPU, or every card")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=list(RACES))
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     ranks = options.ranks or (torch.cuda.device_count() if on_gpu else 2)
-    sizes = STEPS | GPU_STEPS if on_gpu else STEPS
     for kind, (peers, others) in RACES.items():
         # Four key-value heads allow 2 or 4 tensor ranks.
-        if options.only not in (None, kind) or (kind == "tensor" and ranks not in (2, 4)):
-            continue
-        results = on_ranks(
-            ranks, options.device, races, peers + others, sizes, options.rounds, options.device
-        )
-        for size, seconds in results.items():
-            print(f"\n{size}; {ranks} ranks; equal losses")
-            best_peer = min(median(seconds[name]) for name in peers)
-            for name, own in seconds.items():
-                print(
-                    f"  {name:20} {best_peer / median(own):5.2f}x  {median_and_spread(own)}",
-                    flush=True,
-                )
+        if options.only in (None, kind) and (kind != "tensor" or ranks in (2, 4)):
+            for size, steps in (STEPS | GPU_STEPS if on_gpu else STEPS).items():
+                race(peers, others, size, steps, ranks, options.device)
 
 
 if __name__ == "__main__":
