@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+DEVICE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-torch lint install
+.PHONY: demo test test-slow test-torch bench lint install
 
 demo: install  ## Train the small GPT; ARGS="..." adds overrides
 	$(BIN)/python train.py strategy=sharded $(ARGS)
@@ -11,14 +12,20 @@ demo: install  ## Train the small GPT; ARGS="..." adds overrides
 test: install  ## The tests, less the slow ones; ARGS="..." goes to pytest
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-all: install  ## With the slow ones: real launchers, installs and pretrained models
-	$(BIN)/python -m pytest -rs $(ARGS)
+test-slow: install  ## The others: real launchers, installs and pretrained models
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-torch:  ## `make test` on another torch, in an environment of its own: TORCH=2.11.0
 	$(if $(TORCH),,$(error Name a version: make test-torch TORCH=2.11.0))
 	mkdir -p .venv-torch-$(TORCH)
 	echo "torch==$(TORCH)" > .venv-torch-$(TORCH)/constraints.txt
 	$(MAKE) test VENV=.venv-torch-$(TORCH) CONSTRAINTS=.venv-torch-$(TORCH)/constraints.txt
+
+bench: install  ## Every figure in docs/performance.md; DEVICE=cuda uses the cards
+	for name in speed host memory checkpoints; do \
+	    $(BIN)/python -m benchmarks.$$name --device $(DEVICE) || exit; done
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.dry_run
 
 lint: install
 	$(BIN)/ruff check .

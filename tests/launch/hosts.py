@@ -12,8 +12,8 @@ import pytest
 _NAMESPACES = ["--net", "--uts", "--mount", "--pid"]
 
 
-def require(*programs):
-    """Skips the test where it cannot run, but for CI, which must run it."""
+def needs(*programs):
+    """A mark: slow where the test can run, and else a skip that says why. CI must run it."""
     lacking = [
         program for program in ("unshare", "nsenter", "ip", *programs) if not shutil.which(program)
     ]
@@ -21,8 +21,9 @@ def require(*programs):
         lacking.append("root")
     if not lacking and subprocess.run(["unshare", *_NAMESPACES, "--fork", "true"]).returncode:
         lacking.append("the right to make namespaces")
-    if lacking:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(lacking)}")
+    if lacking and not os.environ.get("CI"):
+        return pytest.mark.skipif(True, reason=f"needs {', '.join(lacking)}")
+    return pytest.mark.slow
 
 
 def eventually(condition, describe=lambda: "", seconds=240):

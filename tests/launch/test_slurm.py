@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from tests.cli.support import callback, checkpoint, environment, execute, finished, started
-from tests.launch.hosts import eventually, host, require
+from tests.launch.hosts import eventually, host, needs
 from tests.launch.support import AWKWARD, JOB, LAUNCH, assert_ends_like
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [needs("munged", "slurmctld", "slurmd", "sbatch"), pytest.mark.timeout(600)]
 
 CONFIG = """\
 ClusterName=test
@@ -80,7 +80,6 @@ class Cluster:
 
 @pytest.fixture
 def cluster(tmp_path):
-    require("munged", "slurmctld", "slurmd", "sbatch")
     (tmp_path / "hosts").write_text("127.0.0.1 localhost node0\n")
     # Not under tmp_path, which is too long for the names of sockets.
     with tempfile.TemporaryDirectory() as name, host("node0", tmp_path / "hosts") as node:

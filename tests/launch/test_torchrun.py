@@ -3,17 +3,16 @@ import contextlib
 import pytest
 
 from tests.cli.support import callback, environment, execute, finished, started
-from tests.launch.hosts import host, require
+from tests.launch.hosts import host, needs
 from tests.launch.support import AWKWARD, JOB, LAUNCH, assert_ends_like
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 ADDRESSES = {"node0": "192.0.2.1", "node1": "192.0.2.2"}
 
 
 @pytest.fixture
 def nodes(tmp_path):
-    require()
     hosts_file = tmp_path / "hosts"
     lines = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
     hosts_file.write_text("\n".join(lines) + "\n")
@@ -41,12 +40,14 @@ def on_both(nodes, folder, arguments, status=0):
         return [finished(process, status) for process in processes]
 
 
+@pytest.mark.slow
 def test_one_node_is_checked_and_trained_with_its_arguments_unchanged(tmp_path, unbroken):
     execute([LAUNCH / "torchrun.sh", *JOB, "check.stages=[plan]", f"run_dir={AWKWARD}"], tmp_path)
     assert list((tmp_path / AWKWARD).rglob("*.json")), "the dry run's report"
     assert_ends_like(tmp_path / AWKWARD, unbroken)
 
 
+@needs()
 def test_two_nodes_lose_a_worker_and_end_on_an_unbroken_runs_weights(nodes, tmp_path, unbroken):
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=node0:29400", "--rdzv-id=job"]
     kill = callback("Signal", name="SIGKILL", batch=5, rank=1, once="killed")
@@ -59,6 +60,7 @@ def test_two_nodes_lose_a_worker_and_end_on_an_unbroken_runs_weights(nodes, tmp_
     assert_ends_like(run_dir, unbroken)
 
 
+@pytest.mark.slow
 def test_a_restart_is_not_stopped_by_the_failure_that_caused_it(tmp_path, unbroken):
     fail = callback("Fail", batch=5, rank=1, once="failed")
     job = [*JOB, "callbacks.checkpoint.every_n_train_steps=3", *fail, "run_dir=run"]
@@ -67,6 +69,7 @@ def test_a_restart_is_not_stopped_by_the_failure_that_caused_it(tmp_path, unbrok
     assert_ends_like(tmp_path / "run", unbroken)
 
 
+@needs()
 def test_nodes_whose_plans_differ_are_refused(nodes, tmp_path):
     def arguments(rank):
         rule = "sharding.rules.a={match:net.norm,spec:replicate}"
