@@ -280,7 +280,7 @@ def local_all_reduce(*args: Any) -> Any:
 
 def groups_like(group: Any) -> list[list[int]]:
     """The sets of simulated ranks that run a collective on this group side by side."""
-    ranks, offsets, _ = _local_tensor._c10d._prepare_collective_groups(group)
+    ranks, offsets, *_ = _local_tensor._c10d._prepare_collective_groups(group)
     return [[offset + rank for rank in ranks] for offset in offsets]
 
 

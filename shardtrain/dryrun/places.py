@@ -104,6 +104,11 @@ def raised_by_dry_run(error: BaseException) -> bool:
     )
 
 
+def raised_by_collective(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals is vars(torch.distributed.distributed_c10d) for frame, _ in frames)
+
+
 def needs_gpu(error: BaseException) -> bool:
     """Whether the job failed only because it asks for a GPU by name."""
     signs = ("compiled with cuda", "nvidia", "no cuda", "'cuda' backend", "'cpu' backend", "on gpu")

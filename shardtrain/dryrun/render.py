@@ -153,7 +153,7 @@ class _Canvas:
             held_back = f"{size(facts['memory_bytes'])} less {facts['reserve']:.0%}"
             rows.append((held_back, self.bar(usable, whole, "blue"), size(usable)))
         yield self.table(
-            [f"rank {facts['rank']}, {facts['device']}", "memory", ""], rows, right=[2]
+            [f"rank {facts['rank']}, {facts['device']}", "memory at the peak", ""], rows, right=[2]
         )
         if found := facts.get("collectives"):
             yield Text()

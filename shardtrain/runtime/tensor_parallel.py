@@ -61,6 +61,10 @@ def _multiply(
     style, region = store.plan.style, world.attached(SplitRegion)
     if isinstance(input, Sharded):
         input = input[...]
+    if input.ndim > 2 and cut.length(0) != cut.length(-1):
+        # On simulated ranks, torch 2.11 would give every rank's product the first one's shape.
+        rows = _multiply(product, input.flatten(0, -2), weight, bias, output_dim)
+        return rows.unflatten(0, input.shape[:-1])
     if cut.dim == output_dim:
         if bias is not None and not _is_cut(bias):
             bias = take_slice(bias[...], world, cut, -1, name)

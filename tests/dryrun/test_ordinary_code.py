@@ -288,11 +288,17 @@ def unsimulated(module, batch):
     return models.squared(module.net, batch)
 
 
+def unsimulated_and_not_for_one_rank(module, batch):
+    dist.broadcast(batch, 1)
+    return unsimulated(module, batch)
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
         (unrepeatable, "Two unsharded runs"),
         (unsimulated, "The simulator cannot run this job"),
+        (unsimulated_and_not_for_one_rank, "The simulator cannot run this job"),
         (lambda module, batch: None, "No weight changed"),
     ],
 )

@@ -74,6 +74,9 @@ class MarksAParameter(Plain):
         self.net.head.weight = Marked(self.net.head.weight.data)
 
 
+with_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone in torch 2.16")
+
+
 class ScriptsALayer(Plain):
     def __init__(self):
         super().__init__()
@@ -92,7 +95,7 @@ def is_refused(make, sharding, message):
         (DropsItsOwnWeights, None, "different values into net.blocks.0.up.weight"),
         (DropsItsOwnWeights, {"activation_checkpointing": True}, "written during a forward"),
         (MarksAParameter, None, "net.head.weight is a Marked"),
-        (ScriptsALayer, None, "net.head is TorchScript"),
+        pytest.param(ScriptsALayer, None, "net.head is TorchScript", marks=with_torchscript),
     ],
 )
 def test_what_cannot_equal_ddp_is_refused(ranks, make, sharding, message):

@@ -93,7 +93,9 @@ def _blame(error: Exception, bench: Simulation, ours: Run, theirs: Run, stage: S
         return True
     for data_rank in range(1 if bench.server.shared else bench.job.mesh.size("data")):
         alone = bench.alone(data_rank).error
-        if alone is not None and (type(alone) is type(error) or bench.is_own_limit(error)):
+        if alone is None or places.raised_by_collective(alone):  # which may need the other ranks
+            continue
+        if type(alone) is type(error) or bench.is_own_limit(error):
             if isinstance(alone, ShardingError):
                 raise alone
             stage.problems.append(
