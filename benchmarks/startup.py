@@ -14,6 +14,7 @@ import socket
 import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import lightning as L
@@ -63,6 +64,7 @@ def start(rank: int, ranks: int, port: int, way: str, folder: Path) -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
     model_class = transformers.LlamaForCausalLM  # imported before the baseline is taken
     trainer = L.Trainer(
         strategy=ShardedStrategy(),
