@@ -7,7 +7,6 @@ Loading is a start from the checkpoint less a start without one: the contenders 
 different orders.
 """
 
-import argparse
 import gc
 import os
 import time
@@ -16,11 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
-import torch
 import torch.distributed as dist
 
 from benchmarks.contenders import LARGE, fit, highest
-from benchmarks.turns import in_turns, milliseconds, quartiles, ratios
+from benchmarks.turns import command_line, in_turns, milliseconds, quartiles, ratios
 from shardtrain.dryrun.job import Stop
 
 TURNS = 5
@@ -71,10 +69,8 @@ def run(device, name, turns):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
-    ranks = torch.cuda.device_count() if device == "cuda" else 2
+    options = command_line(__doc__)
+    device, ranks = options.device, options.ranks
     results = in_turns(partial(run, device), ["FSDP2", "shardtrain"], ranks, device)
     print(f"\n{LARGE}; {ranks} ranks")
     for what, peer in results["FSDP2"].items():

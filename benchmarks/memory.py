@@ -5,7 +5,6 @@
 Memory is the fullest rank's resident size during training, and on CUDA the allocator's.
 """
 
-import argparse
 import re
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import lightning.pytorch as pl
 import torch
 
 from benchmarks.contenders import LARGE, Size, fit, highest
-from benchmarks.turns import in_turns
+from benchmarks.turns import command_line, in_turns
 
 SMALL = Size(128, 4, 32)
 
@@ -56,10 +55,8 @@ def long_run(device, name, turns):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
-    ranks = torch.cuda.device_count() if device == "cuda" else 2
+    options = command_line(__doc__)
+    device, ranks = options.device, options.ranks
     results = in_turns(partial(peak, device), ["FSDP2", "shardtrain"], ranks, device)
     print(f"\n{LARGE}; {ranks} ranks; 10 steps")
     for name, (idle, own) in results.items():

@@ -5,14 +5,21 @@
 Figures are medians, with the first and third quartile.
 """
 
-import argparse
 from functools import partial
 from statistics import median
 
 import torch
 
 from benchmarks.contenders import Size, fit
-from benchmarks.turns import WARM_UP, Stopwatch, in_turns, milliseconds, quartiles, ratios
+from benchmarks.turns import (
+    WARM_UP,
+    Stopwatch,
+    command_line,
+    in_turns,
+    milliseconds,
+    quartiles,
+    ratios,
+)
 
 TURNS = 12
 # In each turn. Short steps need several, as the first finds the caches cold.
@@ -42,13 +49,8 @@ def race(peers, others, size, steps, ranks, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--ranks", type=int, help="default: 2 on CPU, or every card")
-    parser.add_argument("--only", choices=list(RACES))
-    options = parser.parse_args()
-    on_gpu = options.device == "cuda"
-    ranks = options.ranks or (torch.cuda.device_count() if on_gpu else 2)
+    options = command_line(__doc__, only=list(RACES))
+    on_gpu, ranks = options.device == "cuda", options.ranks
     for kind, (peers, others) in RACES.items():
         # Four key-value heads allow 2 or 4 tensor ranks.
         if options.only in (None, kind) and (kind != "tensor" or ranks in (2, 4)):

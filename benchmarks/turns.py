@@ -4,6 +4,7 @@ A shared machine's speed drifts by more than contenders differ. Taking turns can
 separate processes keep one contender's heap from slowing another.
 """
 
+import argparse
 import logging
 import os
 import statistics
@@ -66,6 +67,18 @@ class Stopwatch(pl.Callback):
             if not trainer.is_last_batch:
                 self._turns.begin()
         self._began = self._clock()
+
+
+def command_line(about, **choices):
+    """`--device`, `--ranks`, and an option for each of the further `choices`."""
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--ranks", type=int, help="default: 2 on CPU, or every card")
+    for name, values in choices.items():
+        parser.add_argument(f"--{name}", choices=values)
+    options = parser.parse_args()
+    options.ranks = options.ranks or (torch.cuda.device_count() if options.device == "cuda" else 2)
+    return options
 
 
 def in_turns(function, contenders, ranks, device):

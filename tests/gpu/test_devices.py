@@ -26,13 +26,15 @@ if CARDS > 1:
     SETUPS.append(pytest.param("nccl", every_card, id="nccl, every card", marks=on_gpu))
 
 
-def jobs(size):
+def jobs(size, device):
     """Module, batch, sharding and Trainer arguments."""
     llama, mesh = CASES["llama"].module, {"shard": size}
     yield llama, tokens, {}, {"gradient_clip_val": 0.5}
     yield llama, tokens, {"activation_checkpointing": True}, {"precision": "bf16-mixed"}
     yield CASES["transformer"].module, tokens, {"activation_checkpointing": True}, {}
     yield CASES["conv"].module, CASES["conv"].batch, {}, {}
+    if device.type == "cuda":
+        yield CASES["conv"].module, CASES["conv"].batch, {}, {"sync_batchnorm": True}
     yield CASES["lstm"].module, tokens, {}, {}
     for name in ("OwnAutogradFunction", "EachRankUsesOtherWeights", "GradientPenaltyOnWeights"):
         yield HABITS[name][0], vectors, {}, {}
@@ -53,7 +55,7 @@ def everything_equals_ddp(devices):
         strategy.parallel_devices = devices
         return quiet_trainer(strategy, accelerator=devices[0].type, **arguments)
 
-    for number, (make, batch, sharding, arguments) in enumerate(jobs(len(devices))):
+    for number, (make, batch, sharding, arguments) in enumerate(jobs(len(devices), devices[0])):
         data_rank, modules = dist.get_rank() // sharding.get("mesh", {}).get("tensor", 1), []
         data = batches(batch, 3, data_rank)
         for strategy in (DDPStrategy(find_unused_parameters=True), ShardedStrategy(sharding)):
