@@ -71,7 +71,9 @@ def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tenso
     if parameter.is_meta:
         return blank_part(parameter, plan.layout, world)
     whole = materialize(parameter) if isinstance(parameter, DeferredTensor) else parameter.detach()
-    whole = whole.to(world.device).contiguous()  # as under DDP, it may be overwritten in place
+    # Rank 0's values overwrite it in place, as under DDP, unless it may be a mapped file.
+    is_own_memory = type(whole) is Tensor and whole.untyped_storage().resizable()
+    whole = whole.to(world.device, copy=not is_own_memory).contiguous()
     whole = world.broadcast(whole, "world", "sharding the parameters").wait()
     return local_part(whole, plan.layout, world)
 

@@ -16,7 +16,8 @@ from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.runtime.deferred import draws, is_deferred, materialize
 from shardtrain.runtime.model import shard_model
-from tests.training import Task, batches, ddp_state, quiet_trainer, train
+from tests.simulation import shard
+from tests.training import Task, batches, ddp_state, quiet_trainer, train, world_of
 
 LAYOUTS = [
     None,
@@ -243,3 +244,16 @@ def test_simulated_ranks_start_from_the_same_weights(inside):
         shard_model(module, make_plan(module, config, mesh), world)
         state = {name: world.split(value)[0] for name, value in full_state_dict(module).items()}
     assert_equal(state, expected)
+
+
+def start_from_a_mapped_file(folder):
+    rank = float(dist.get_rank())
+    mapped = torch.from_file(str(folder / f"{rank}"), shared=True, size=4).fill_(rank)
+    layer = nn.Linear(2, 2)
+    layer.weight = nn.Parameter(mapped.view(2, 2))
+    shard(layer, None, world_of())
+    assert full_state_dict(layer)["weight"].eq(0).all() and mapped.eq(rank).all()
+
+
+def test_rank_0s_weights_do_not_overwrite_another_ranks_mapped_file(ranks, tmp_path):
+    ranks(2, start_from_a_mapped_file, tmp_path)
