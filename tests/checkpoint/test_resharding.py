@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ LAYOUTS = {
 NAMES = list(LAYOUTS)
 
 
-@pytest.mark.parametrize(("first", "second"), zip(NAMES, NAMES[1:] + NAMES[:1], strict=True))
+@pytest.mark.parametrize(("first", "second"), list(pairwise([*NAMES, NAMES[0]])))
 def test_one_layout_resumes_as_another(ranks, tmp_path, first, second):
     (size, sharding), path = LAYOUTS[first], tmp_path / "a.ckpt"
     ranks(size, fit, 2, sharding, save_to=path)
