@@ -43,7 +43,6 @@ def check_job(
 def _job(cfg: DictConfig) -> Job:
     job.build_strategy(cfg)  # refuses what training would refuse
     config = load_config(cfg.sharding)
-    options = ("async_save", "save_trainable_only")
     return Job(
         make_module=partial(_module, cfg),
         make_data=partial(_data, cfg),
@@ -52,7 +51,7 @@ def _job(cfg: DictConfig) -> Job:
         mesh=config.resolve_mesh(ranks.world_size(cfg), ranks.ranks_per_node(cfg)),
         on_cuda=cfg.trainer.accelerator == "cuda",
         ckpt_path=checkpoint_to_resume(cfg),
-        strategy_args={name: cfg.strategy[name] for name in options if name in cfg.strategy},
+        strategy_args={key: cfg.strategy[key] for key in job.SHARDED_ONLY if key in cfg.strategy},
     )
 
 

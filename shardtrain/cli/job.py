@@ -23,7 +23,7 @@ from shardtrain.tasks.extras import require
 from shardtrain.tasks.stream import SampleStream
 
 # A recipe may set these, and still run under strategy=ddp for comparison.
-_SHARDED_ONLY = ("async_save", "save_trainable_only")
+SHARDED_ONLY = ("async_save", "save_trainable_only")
 
 
 def is_sharded(cfg: DictConfig) -> bool:
@@ -79,7 +79,7 @@ def build_strategy(cfg: DictConfig) -> Strategy:
         if "sharding" in settings:
             raise ConfigError("strategy.sharding: this is a top-level key. Write sharding instead.")
         return targets.build("strategy", settings, sharding=resolved(cfg.sharding))
-    settings = {name: value for name, value in settings.items() if name not in _SHARDED_ONLY}
+    settings = {name: value for name, value in settings.items() if name not in SHARDED_ONLY}
     if is_single(cfg) and cfg.trainer.accelerator == "cuda":
         devices = resolved(cfg.trainer)["devices"]
         settings["device"] = str(torch.device("cuda", 0 if devices == 1 else devices[0]))

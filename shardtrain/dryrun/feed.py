@@ -24,7 +24,7 @@ from shardtrain.plan.mesh import Mesh, Position
 
 Seat = tuple[int, int]  # data rank and tensor rank, which mean the same on the reference's mesh
 Batches = dict[Seat, Any]
-_SEARCHED = 16  # batches, for the largest
+SEARCHED = 16  # batches, for the largest
 
 
 class Reader:
@@ -118,9 +118,9 @@ class Source:
         own = self._pass(self._seats[0], epoch)
         if not own.has(index):
             return None
-        own.has(_SEARCHED - 1)
+        own.has(SEARCHED - 1)
         found = max(
-            [own.read[index], *own.read[:_SEARCHED]],
+            [own.read[index], *own.read[:SEARCHED]],
             key=lambda batch: sum(tensor.numel() for tensor in tensors_in(batch)),
         )
         return {self._seats[0]: found}

@@ -144,7 +144,7 @@ def run_stages(
                     )
                 else:
                     stages[name](stage)
-    report.left_out += _left_out(job, check)
+        report.left_out += _left_out(job, check)
     return report
 
 

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from shardtrain.dryrun.report import some
 from shardtrain.errors import ConfigError
 from shardtrain.tasks.extras import require
 from shardtrain.tasks.language_model import LanguageModel
@@ -104,16 +105,12 @@ def _network(shape: Any, pretrained: str | None) -> nn.Module:
         raise ConfigError(f"model.pretrained: cannot load its weights: {error}") from None
     if unfilled := sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]):
         raise ConfigError(
-            f"model.pretrained: {pretrained} has no weights that fit {_some(unfilled)}."
+            f"model.pretrained: {pretrained} has no weights that fit {some(unfilled, 5)}."
             " Check model.config."
         )
     if unused := sorted(report["unexpected_keys"]):
-        rank_zero_warn(f"model.pretrained: the model has no place for {_some(unused)}.")
+        rank_zero_warn(f"model.pretrained: the model has no place for {some(unused, 5)}.")
     return net
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (" and more" if names[5:] else "")
 
 
 def _with_lora(net: nn.Module, settings: dict[str, Any]) -> nn.Module:

@@ -11,7 +11,7 @@ from shardtrain.dryrun import places
 from shardtrain.dryrun.capacity.cuda import cuda_kernels
 from shardtrain.dryrun.capacity.hollow import Hollow, Unknowable
 from shardtrain.dryrun.capacity.meter import Meter
-from shardtrain.dryrun.feed import Feed
+from shardtrain.dryrun.feed import SEARCHED, Feed
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics.blame import rules_near
 from shardtrain.dryrun.planning import names_on_meta, weightless_module
@@ -139,7 +139,9 @@ def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage
             if what == "calls"
         ],
     }
-    stage.unchecked.append("Batches larger than any of the first 16, and kernels' own workspaces.")
+    stage.unchecked.append(
+        f"Batches larger than any of the first {SEARCHED}, and kernels' own workspaces."
+    )
     if attempt.mode.guesses:
         stage.unchecked.append(
             f"Whatever depends on the computed values that are read at"
