@@ -16,6 +16,7 @@ from shardtrain.cli.display import say
 from shardtrain.cli.hooks import Finish, Start
 from shardtrain.cli.progress import StepBar
 from shardtrain.cli.restarts import move_to_fresh_store
+from shardtrain.comm.real import leave_at_exit
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
@@ -51,6 +52,7 @@ def train(cfg: DictConfig) -> None:
         if isinstance(error, MisconfigurationException):
             raise ConfigError(f"trainer: {error}") from None
         raise
+    leave_at_exit()  # Lightning's own strategies leave a Gloo group running
     if trainer.is_global_zero:
         _conclude(cfg, trainer, finish, resume)
     wait_for_children(trainer)

@@ -15,6 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
+from shardtrain.comm import gloo_workers
 from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.watch import Watch
@@ -36,21 +37,26 @@ def join_world(
     """The world on the default process group. Groups are costly, so Trainers share them."""
     key = (dist.group.WORLD, mesh, device, native, timeout)
     if key not in _worlds or _worlds[key].failed:
-        atexit.unregister(leave_worlds)
-        atexit.register(leave_worlds)
+        leave_at_exit()
         if key in _worlds:
             _worlds[key].close()
         _worlds[key] = RealWorld(mesh, device, native=native, timeout=timeout)
     return _worlds[key]
 
 
-def leave_worlds() -> None:
-    """Destroy all process groups: a Gloo group that outlives the interpreter can abort it."""
+def leave_at_exit() -> None:
+    """Destroy all process groups when the program ends, before the exit handlers so far."""
+    atexit.unregister(_leave_worlds)
+    atexit.register(_leave_worlds)
+
+
+def _leave_worlds() -> None:
     failed = any(world.failed for world in _worlds.values())
     while _worlds:
         _worlds.popitem()[1].close()
     if dist.is_initialized() and not failed:
         dist.destroy_process_group()
+    gloo_workers.wait_until_idle()
 
 
 class RealWorld(World):

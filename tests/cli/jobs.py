@@ -1,12 +1,16 @@
 """A user's own code, and callbacks that make things happen at a known step."""
 
+import hashlib
 import os
 import select
 import signal
+import threading
+import time
 from pathlib import Path
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from torch import nn
 
 
@@ -90,6 +94,38 @@ class AwaitSignal(AtBatch):
         self.mark()
         select.select([readable], [], [], 200)
         signal.set_wakeup_fd(-1)
+
+
+class LateWorker(L.Callback):
+    """Leaves a Gloo worker of rank 1 freeing a tensor until after the program's last line, as a
+    busy machine does by chance."""
+
+    def teardown(self, trainer, *_, **__):
+        LateWorker.group = dist.group.WORLD  # a reference that keeps the workers alive
+        tensor, freeing, dropped = torch.ones(1), threading.Event(), Path("dropped")
+        if trainer.global_rank == 0:
+            while not dropped.exists():
+                time.sleep(0.01)
+            dist.all_reduce(tensor)
+            return
+        tensor.cargo = _SlowToFree(freeing)
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
+        dropped.touch()
+        freeing.wait()
+
+
+class _SlowToFree:
+    def __init__(self, freeing):
+        self.freeing = freeing
+
+    def __del__(self):
+        self.freeing.set()
+        threading.main_thread().join()
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            hashlib.sha256(bytes(2**20))  # busy, and takes the GIL again and again
+        Path("freed").touch()
 
 
 class Draws(L.Callback):

@@ -69,6 +69,12 @@ def test_a_signal_to_one_rank_stops_all_and_the_next_start_ends_on_ddps_weights(
         assert dict(column(tmp_path / "run", name)) == pytest.approx(dict(column(ddp, name)))
 
 
+@pytest.mark.parametrize("strategy", ["sharded", "ddp"])
+def test_a_late_gloo_worker_does_not_abort_a_finished_job(tmp_path, strategy):
+    assert train(tmp_path, *JOB, f"strategy={strategy}", *callback("LateWorker")).stderr == ""
+    assert (tmp_path / "freed").exists()
+
+
 @pytest.mark.slow
 def test_all_strategies_start_from_the_same_weights_and_tensor_peers_share_a_batch(tmp_path):
     job = [*TINY, *SGD, "trainer.max_steps=3", *callback("Draws")]

@@ -1,0 +1,31 @@
+"""Keeps Gloo's worker threads from aborting a process that has finished its job.
+
+A worker frees a collective's tensors after the caller has gone on, and needs the GIL for that. If
+Python begins to shut down in between, the process dies of SIGABRT. Destroying a group stops its
+workers only when nothing else refers to it, and DDP or a user's variable often does.
+"""
+
+import time
+from pathlib import Path
+
+_THREAD_NAME = "pt_gloo_runloop"
+_PAUSE = 0.02  # seconds
+_LONGEST_WAIT = 10.0
+
+
+def wait_until_idle() -> None:
+    """Where there is no /proc to look at, this only leaves the GIL free for a moment."""
+    deadline, idle_looks = time.monotonic() + _LONGEST_WAIT, 0
+    # More than one look: a worker also sleeps while it waits for the GIL that a look holds.
+    while idle_looks < 3 and time.monotonic() < deadline:
+        time.sleep(_PAUSE)
+        busy = any(map(_is_busy_worker, Path("/proc/self/task").glob("*")))
+        idle_looks = 0 if busy else idle_looks + 1
+
+
+def _is_busy_worker(thread: Path) -> bool:
+    try:
+        status = (thread / "stat").read_text(errors="replace")
+    except OSError:  # the thread has ended
+        return False
+    return f"({_THREAD_NAME}) R " in status
