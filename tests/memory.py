@@ -1,11 +1,28 @@
 """Counts the bytes of every tensor that is alive, those that only autograd holds included."""
 
 import gc
+from contextlib import ExitStack
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from shardtrain.comm import gloo_workers
+from shardtrain.comm.watch import Watch
+from shardtrain.dryrun.job import patched
+
+
+def without_late_workers():
+    """Gloo's threads let go of a collective's tensors when they get to it, which a count of bytes
+    must not depend on."""
+    wait = Watch.wait
+
+    def wait_for_workers_too(watch, work):
+        wait(watch, work)
+        gloo_workers.wait_until_idle(pause=0.002)
+
+    return patched(Watch, "wait", wait_for_workers_too)
 
 
 class LiveBytes(TorchDispatchMode):
@@ -16,10 +33,13 @@ class LiveBytes(TorchDispatchMode):
 
     def __enter__(self):
         gc.disable()  # memory that only the collector frees is a leak as far as a step can tell
+        self._undo = ExitStack()
+        self._undo.callback(gc.enable)
+        self._undo.enter_context(without_late_workers())
         return super().__enter__()
 
     def __exit__(self, *error):
-        gc.enable()
+        self._undo.close()
         return super().__exit__(*error)
 
     def now(self):

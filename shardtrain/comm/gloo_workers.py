@@ -9,16 +9,15 @@ import time
 from pathlib import Path
 
 _THREAD_NAME = "pt_gloo_runloop"
-_PAUSE = 0.02  # seconds
-_LONGEST_WAIT = 10.0
+_LONGEST_WAIT = 10.0  # seconds
 
 
-def wait_until_idle() -> None:
+def wait_until_idle(pause: float = 0.02) -> None:
     """Where there is no /proc to look at, this only leaves the GIL free for a moment."""
     deadline, idle_looks = time.monotonic() + _LONGEST_WAIT, 0
     # More than one look: a worker also sleeps while it waits for the GIL that a look holds.
     while idle_looks < 3 and time.monotonic() < deadline:
-        time.sleep(_PAUSE)
+        time.sleep(pause)
         busy = any(map(_is_busy_worker, Path("/proc/self/task").glob("*")))
         idle_looks = 0 if busy else idle_looks + 1
 

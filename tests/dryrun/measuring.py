@@ -1,7 +1,6 @@
 """The capacity stage's prediction, and the same figures from two real ranks."""
 
 import gc
-import time
 from collections import Counter
 from itertools import accumulate
 
@@ -10,11 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from shardtrain import dry_run
-from shardtrain.comm.watch import Watch
-from shardtrain.dryrun.job import patched
 from shardtrain.tasks.gpt import GPT
 from tests import models
 from tests.dryrun.support import facts, loader
+from tests.memory import without_late_workers
 from tests.training import Task, quiet_trainer
 
 
@@ -108,15 +106,8 @@ def held(tensors):
 def measured(make_module, make_batch, sharding, arguments, onednn):
     measure = Measure()
     trainer = quiet_trainer(sharding, callbacks=[measure], max_steps=2, **arguments)
-    wait = Watch.wait
-
-    def wait_and_yield(watch, work):
-        """The profiler misses what Gloo's threads free, so they must let go of a tensor first."""
-        wait(watch, work)
-        time.sleep(0.005)
-
     with (
-        patched(Watch, "wait", wait_and_yield),
+        without_late_workers(),  # the profiler misses what Gloo's threads free
         torch.backends.mkldnn.flags(onednn, allow_tf32=None),
     ):
         trainer.fit(make_module(), loader(make_batch))
