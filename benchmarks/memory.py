@@ -13,9 +13,10 @@ import lightning.pytorch as pl
 import torch
 
 from benchmarks.contenders import LARGE, Size, fit, highest
-from benchmarks.turns import command_line, in_turns
+from benchmarks.turns import command_line, in_turns, quartiles, ratios
 
 SMALL = Size(128, 4, 32)
+RUNS = 5  # in fresh processes, since the holes in a heap differ from run to run
 
 
 def mebibytes(device, *, peak=False):
@@ -57,11 +58,14 @@ def long_run(device, name, turns):
 def main():
     options = command_line(__doc__)
     device, ranks = options.device, options.ranks
-    results = in_turns(partial(peak, device), ["FSDP2", "shardtrain"], ranks, device)
-    print(f"\n{LARGE}; {ranks} ranks; 10 steps")
-    for name, (idle, own) in results.items():
-        share = own / results["FSDP2"][1]
-        print(f"  {name:12} {share:.2f} of FSDP2's  {own:.0f} MiB; {idle:.0f} before the model")
+    names = ["FSDP2", "shardtrain"]
+    runs = [in_turns(partial(peak, device), names, ranks, device) for _ in range(RUNS)]
+    peaks = {name: [run[name][1] for run in runs] for name in names}
+    print(f"\n{LARGE}; {ranks} ranks; {RUNS} runs of 10 steps")
+    for name in names:
+        idle = runs[0][name][0]
+        print(f"  {name:12} {quartiles(peaks[name], ' MiB', 0)}; {idle:.0f} before the model")
+    print(f"  {'ratio':12} {quartiles(ratios(peaks['shardtrain'], peaks['FSDP2']))}")
     [readings] = in_turns(partial(long_run, device), ["shardtrain"], ranks, device).values()
     print(f"\n{SMALL}: {', '.join(readings)}")
 
