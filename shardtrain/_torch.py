@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -114,6 +114,23 @@ def init_fake_process_group(world_size: int, rank: int = 0) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def abort_nccl() -> None:
+    """End every NCCL collective under way, and with them all process groups."""
+    if dist.is_initialized() and "nccl" in dist.get_backend():
+        dist.distributed_c10d._abort_process_group()
+
+
+def collectives_started(backends: tuple[str, ...]) -> dict[str, int]:
+    """How many this rank has begun in each group with one of these backends, by group name."""
+    world: Any = dist.distributed_c10d._world
+    found: dict[str, int] = {}
+    for group, (backend, _) in list(world.pg_map.items()):
+        if any(name in backend for name in backends):
+            with suppress(RuntimeError, KeyError):  # it has no count, or has just been destroyed
+                found[world.pg_names[group]] = group._get_sequence_number_for_group()
+    return found
 
 
 def inside_dispatch_mode() -> bool:

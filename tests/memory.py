@@ -9,20 +9,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardtrain.comm import gloo_workers
-from shardtrain.comm.watch import Watch
-from shardtrain.dryrun.job import patched
+from shardtrain.comm.real import RealWorld
+from shardtrain.strategy.patching import patched
 
 
 def without_late_workers():
     """Gloo's threads let go of a collective's tensors when they get to it, which a count of bytes
     must not depend on."""
-    wait = Watch.wait
+    wait = RealWorld._wait_for_gloo
 
-    def wait_for_workers_too(watch, work):
-        wait(watch, work)
+    def wait_for_workers_too(world, work):
+        wait(world, work)
         gloo_workers.wait_until_idle(pause=0.002)
 
-    return patched(Watch, "wait", wait_for_workers_too)
+    return patched(RealWorld, "_wait_for_gloo", wait_for_workers_too)
 
 
 class LiveBytes(TorchDispatchMode):

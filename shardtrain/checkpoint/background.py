@@ -2,62 +2,28 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from datetime import timedelta
-from typing import Any, TypeVar
 
-import torch.distributed as dist
-
-from shardtrain.checkpoint.save import Ranks
-from shardtrain.comm.world import World
+from shardtrain.comm.world import Objects, World
 from shardtrain.errors import ShardingError
-
-T = TypeVar("T")
-
-
-class _SideGroup:
-    """The thread's collectives must not mix with those of training."""
-
-    def __init__(self, world: World) -> None:
-        self._alone = len(world.positions) == world.mesh.size()
-        self._group: dist.ProcessGroup | None = None
-
-    def open(self, timeout: timedelta) -> None:
-        if self._group is None and not self._alone:
-            self._group = dist.new_group(backend="gloo", timeout=timeout)
-
-    def gather_objects(self, value: Any, doing: str) -> list[Any]:
-        if self._group is None:
-            return [value]
-        values = [None] * self._group.size()
-        dist.all_gather_object(values, value, self._group)
-        return values
-
-    def broadcast_object(self, value: T, doing: str) -> T:
-        values = [value]
-        if self._group is not None:
-            dist.broadcast_object_list(values, 0, self._group)
-        return values[0]
 
 
 class Background:
     """Every rank submits the same jobs. After one has failed, the later ones are dropped."""
 
-    def __init__(self, world: World, timeout: timedelta) -> None:
+    def __init__(self, world: World) -> None:
         self._world = world
-        self._ranks = world.attached(_SideGroup)
-        self._ranks.open(timeout)
         self._thread = ThreadPoolExecutor(1, "shardtrain-save")
         self._last: Future[None] | None = None
         self._error: Exception | None = None
         self.expected: dict[str, bool] = {}  # whether each path will exist once the jobs are done
 
-    def submit(self, job: Callable[[Ranks], None]) -> None:
+    def submit(self, job: Callable[[Objects], None]) -> None:
         self._last = self._thread.submit(self._run, job)
 
-    def _run(self, job: Callable[[Ranks], None]) -> None:
+    def _run(self, job: Callable[[Objects], None]) -> None:
         try:
             if self._error is None:
-                job(self._ranks)
+                job(self._world.background)
         except Exception as error:
             self._error = error
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from typing import IO, Any, Protocol, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from shardtrain.checkpoint import metadata
 from shardtrain.checkpoint.folder import Draft, Folder
 from shardtrain.checkpoint.metadata import Extent, Index
 from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.comm.world import Objects
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
 
@@ -19,22 +20,14 @@ T = TypeVar("T")
 Receipt = list[tuple[str, Box | None, Extent]]
 
 
-class Ranks(Protocol):
-    """The calls of a World that saving needs."""
-
-    def gather_objects(self, value: Any, doing: str) -> list[Any]: ...
-
-    def broadcast_object(self, value: T, doing: str) -> T: ...
-
-
-def together(ranks: Ranks, doing: str, work: Callable[[], T]) -> T:
+def together(ranks: Objects, doing: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank. If it fails on any, raise the same error on all."""
     result, failure = _attempt(work)
     _raise_first(ranks.gather_objects(_described(failure), doing), doing, failure)
     return result
 
 
-def save(snapshot: Snapshot, url: str, rank: int, ranks: Ranks) -> None:
+def save(snapshot: Snapshot, url: str, rank: int, ranks: Objects) -> None:
     """Only rank 0's `url` counts, since a metric in the name may differ between ranks."""
     doing = "saving a checkpoint"
     draft, failure = _attempt(lambda: Draft(url) if rank == 0 else None)

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from shardtrain.cli import run_dir
 from shardtrain.cli.children import watch_children
 from shardtrain.cli.display import say, show_plan
+from shardtrain.strategy import launcher
 from shardtrain.tasks.language_model import LanguageModel
 from shardtrain.tasks.text import TextData
 
@@ -23,6 +24,7 @@ class Start(Callback):
         self.cfg = cfg
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        launcher.joined()
         watch_children(trainer)
         run_dir.require_same_on_all_ranks(self.cfg, trainer.strategy)
         if trainer.is_global_zero:  # only now have all ranks read the last start's config

@@ -32,7 +32,7 @@ def is_sharded(cfg: DictConfig) -> bool:
 
 def build_module(cfg: DictConfig) -> LightningModule:
     """Seeded, so that every rank and every strategy builds the same weights."""
-    _import_from_working_directory()
+    import_from_working_directory()
     seed_everything(cfg.seed, verbose=False)
     deferred = values.flag("strategy.deferred_init", cfg.strategy.get("deferred_init", False))
     with deferred_init() if deferred and is_sharded(cfg) else contextlib.nullcontext():
@@ -42,7 +42,7 @@ def build_module(cfg: DictConfig) -> LightningModule:
 
 def build_datamodule(cfg: DictConfig) -> LightningDataModule | None:
     """None when the module brings its own dataloaders."""
-    _import_from_working_directory()
+    import_from_working_directory()
     if not cfg.data:
         return None
     return _require_kind("data", targets.build("data", resolved(cfg.data)), LightningDataModule)
@@ -60,7 +60,7 @@ def require_data(module: LightningModule, datamodule: LightningDataModule | None
 
 def trainer_args(cfg: DictConfig) -> dict[str, Any]:
     """The Trainer's arguments, with the callbacks, and without the strategy and the loggers."""
-    _import_from_working_directory()
+    import_from_working_directory()
     settings = resolved(cfg.trainer)
     for name in settings.keys() & {"strategy", "callbacks", "logger"}:
         raise ConfigError(f"trainer.{name}: this is a top-level key. Write {name} instead.")
@@ -112,7 +112,7 @@ def _require_kind(key: str, built: Any, kind: type) -> Any:
     return built
 
 
-def _import_from_working_directory() -> None:
+def import_from_working_directory() -> None:
     """As `python -m` does, and an installed script does not."""
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))

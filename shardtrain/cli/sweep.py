@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from shardtrain.cli import ranks, run_dir
 from shardtrain.cli.compose import compose, config_errors
+from shardtrain.cli.cores import cores_per_rank
 from shardtrain.cli.overrides import key_of, quoted
 from shardtrain.errors import ConfigError
 from shardtrain.tasks.extras import require
@@ -62,6 +63,7 @@ def _resources(cfg: DictConfig) -> list[str]:
     nodes = cfg.trainer.num_nodes if isinstance(cfg.trainer.num_nodes, int) else 1
     gpus = "null" if cfg.trainer.accelerator == "cpu" else cfg.trainer.devices
     settings = {"nodes": nodes, "tasks_per_node": cfg.trainer.devices, "gpus_per_node": gpus}
+    settings["cpus_per_task"] = cores_per_rank(cfg)
     return [f"hydra.launcher.{name}={value}" for name, value in settings.items()]
 
 

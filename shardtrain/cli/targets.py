@@ -55,7 +55,7 @@ def locate(key: str, settings: Any) -> Callable[..., Any]:
 
 
 def check_arguments(key: str, target: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    parameters = _parameters(target)
+    parameters = parameters_of(target)
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for name in given.keys() - parameters.keys():
             fix = values.suggestion(str(name), parameters) if parameters else "Remove it."
@@ -68,7 +68,7 @@ def check_arguments(key: str, target: Callable[..., Any], given: dict[str, Any])
     }
 
 
-def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):  # a built-in, which may take anything
@@ -76,7 +76,7 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 
 
 def _require_complete(key: str, target: Callable[..., Any], given: set[str]) -> None:
-    for name, p in _parameters(target).items():
+    for name, p in parameters_of(target).items():
         variable = p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         if p.default is p.empty and not variable and name not in given:
             raise ConfigError(f"{key}.{name}: {_name(target)} needs it. Add {key}.{name}=VALUE.")

@@ -16,15 +16,18 @@ from shardtrain.cli.display import say
 from shardtrain.cli.hooks import Finish, Start
 from shardtrain.cli.progress import StepBar
 from shardtrain.cli.restarts import move_to_fresh_store
+from shardtrain.comm import network
 from shardtrain.comm.real import leave_at_exit
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
+from shardtrain.strategy import launcher
 from shardtrain.strategy.signals import SaveOnSignal
 
 
 def train(cfg: DictConfig) -> None:
     """Everything that can be refused is built first, while this is still the only process."""
+    launcher.follow_launcher()
     ranks.check_launch(cfg)
     sharding = load_config(cfg.sharding)
     if job.is_sharded(cfg):
@@ -42,11 +45,13 @@ def train(cfg: DictConfig) -> None:
     trainer.callbacks += [finish, SaveOnSignal(last)]  # type: ignore[attr-defined]
     if ranks.is_first_rank():
         _announce(cfg, module, resume)
+    network.allow_connections(ranks.world_size(cfg))
     move_to_fresh_store()
     # Before the other ranks start, so that they inherit their share of the cores.
     _set_num_threads_if_needed(ranks.ranks_per_node(cfg))
     try:
-        trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
+        with launcher.launching():  # under Lightning's own strategies too
+            trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
     except BaseException as error:
         kill_children(trainer, error)
         if isinstance(error, MisconfigurationException):

@@ -4,10 +4,10 @@ import atexit
 import ctypes
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,17 +17,18 @@ from typing_extensions import override
 from shardtrain import _torch
 from shardtrain.comm import gloo_workers
 from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
+from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
-from shardtrain.comm.watch import Watch
-from shardtrain.comm.world import Op, Pending, Sizes, World
+from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
 from shardtrain.plan.mesh import Axis, Mesh, Position
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 # Added to each group's timeout: ours must come first, since it says where each rank was.
 GROUP_MARGIN = timedelta(seconds=30)
-_ALL_FAIL_WITHIN = timedelta(seconds=2)
+_SECONDS_FOR_FIRST_CAUSE = 2.0  # Gloo may notice a rank's end before its verdict arrives
 _AXES: tuple[Axis, ...] = ("world", "shard", "replicate", "tensor", "data", "model")
+_GRADIENT_AXES: tuple[Axis, ...] = ("shard", "replicate", "data")
 _worlds: dict[tuple[Any, ...], "RealWorld"] = {}
 
 
@@ -76,64 +77,53 @@ class RealWorld(World):
         self._algorithms = on_gloo() if self._on_gloo else Native()
         self._timeout = timeout
         self._made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
-        self._groups = {axis: self._group(axis, "data") for axis in _AXES if mesh.size(axis) > 1}
-        hosts: list[Axis] = [axis for axis in ("world", "tensor") if mesh.size(axis) > 1]
-        self._host_groups = {
-            axis: self._group(axis, "data" if self._on_gloo else "host") for axis in hosts
+        self._groups = {axis: self._group(axis, "any") for axis in _AXES if mesh.size(axis) > 1}
+        # A communicator runs one collective at a time. Gloo's has threads for several.
+        self._reducers = self._groups | {
+            axis: self._group(axis, "reducing")
+            for axis in _GRADIENT_AXES
+            if axis in self._groups and not self._on_gloo
         }
-        self._locksteps: dict[str, Lockstep] = {}
-        for axis in hosts:
-            group = self._group(axis, "lockstep")
-            ranks = dist.get_process_group_ranks(group)
-            self._locksteps[axis] = Lockstep(ranks, partial(self._confirm, group))
-        self._watch: Watch | None = None
-        if hosts and not self._fake:
+        self._hosts: Hosts | None = None
+        if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
             store = dist.PrefixStore(prefix, _torch.default_store())
-            self._watch = Watch(store, self.rank, self._locksteps, timeout)
+            self._hosts = Hosts(store, mesh, self.rank, timeout)
+            self._locksteps = self._hosts.locksteps
+        else:  # for their share of a step's time
+            trees = trees_of(mesh, self.rank)
+            self._locksteps = {axis: Lockstep(lambda count, event: None) for axis in trees}
 
-    def _group(self, axis: Axis, purpose: str) -> dist.ProcessGroup:
+    def _group(self, axis: Axis, purpose: Literal["any", "reducing"]) -> dist.ProcessGroup:
         key = (self.mesh.groups(axis), purpose)
         if key not in self._made:
             self._made[key], _ = dist.new_subgroups_by_enumeration(
-                [list(ranks) for ranks in key[0]],
-                timeout=self._timeout + GROUP_MARGIN,
-                backend=None if purpose == "data" or self._fake else "gloo",
+                [list(ranks) for ranks in key[0]], timeout=self._timeout + GROUP_MARGIN
             )
         return self._made[key]
 
     @property
     @override
     def failed(self) -> bool:
-        return self._watch is not None and self._watch.failed
+        return self._hosts is not None and self._hosts.watch.verdict is not None
 
     @override
     def guard(self, on: bool) -> None:
-        if self._watch is not None:
-            self._watch.guarding = on
+        if self._hosts is not None:
+            self._hosts.watch.guarding = on
 
     @override
     def abandon(self, error: BaseException) -> None:
-        if self._watch is None or self.failed:
-            return
-        # If all ranks stop at the same point, the groups stay good for whoever catches the error.
-        count = self._locksteps["world"].count
-        counts = torch.tensor([-count, count], device="cpu")  # negative first: unlike any digest
-        with suppress(RuntimeError):
-            group = self._group("world", "lockstep")
-            dist.all_reduce(counts, dist.ReduceOp.MAX, group, async_op=True).wait(_ALL_FAIL_WITHIN)
-            if counts.tolist() == [-count, count]:
-                return
-        self._watch.announce(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+        if self._hosts is not None:
+            self._hosts.abandon(error)
 
     def close(self) -> None:
-        if self._watch is not None:
-            self._watch.close()
+        if self._hosts is not None:
+            self._hosts.close()
         if self.failed:
             # Never freed: a group's destructor waits for collectives that will not finish.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._made.values())))
-        self._made, self._groups, self._host_groups, self._locksteps = {}, {}, {}, {}
-        self._watch = None
+        self._made, self._groups, self._reducers = {}, {}, {}
 
     @property
     @override
@@ -162,71 +152,104 @@ class RealWorld(World):
 
     @override
     def agree(self, doing: str, axis: Axis = "world") -> None:
-        # Data ranks may use different weights inside a unit: tensor peers agree among themselves.
-        lockstep = self._locksteps.get("tensor" if axis == "tensor" else "world")
-        if lockstep is not None:
+        if self._hosts is not None:
+            self._hosts.watch.check()
+        if lockstep := self._locksteps.get("tensor" if axis == "tensor" else "world"):
             lockstep.step(doing)
 
-    def _confirm(self, group: dist.ProcessGroup, digest: int) -> None:
-        if self._watch is not None:
-            highest, lowest = self._host_max([digest, -digest], torch.int64, group)
-            if highest != -lowest:
-                self._watch.explain_disagreement()
-
-    def _host_max(
-        self, values: Sequence[int], dtype: torch.dtype, group: dist.ProcessGroup
-    ) -> list[int]:
-        tensor = torch.tensor(values, dtype=dtype, device="cpu")
-        self._wait_on_host(dist.all_reduce(tensor, dist.ReduceOp.MAX, group, async_op=True))
-        return tensor.tolist()
-
-    def _wait_on_host(self, work: Any) -> None:
-        assert self._watch is not None
-        self._watch.wait(work)
+    @override
+    def begin_step(self, doing: str) -> None:
+        for lockstep in self._locksteps.values():
+            lockstep.begin(doing)
 
     @override
-    def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
-        self.agree(doing)
-        if self._watch is None:
-            return list(flags)
-        return list(map(bool, self._host_max(flags, torch.uint8, self._host_groups["world"])))
+    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+        if self.mesh.size() > 1:
+            self._begin(HOST_EXCHANGE, "world", doing, 8 * len(counts))
+        if self._hosts is None:
+            return Pending.done({key: count * self.mesh.size() for key, count in counts.items()})
+        return Pending(partial(self._hosts.result, self._hosts.channels["world"].start(counts)))
+
+    @override
+    def imbalance(self, digest: Any) -> Any:
+        return 0 if self._fake else super().imbalance(digest)
 
     @override
     def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
-        members = self.mesh.size(axis)
-        if members == 1 or self._watch is None:
-            return [value] * members
+        if self.mesh.size(axis) == 1:
+            return [value]
         self.agree(doing, axis)
-        group, data = self._host_groups[axis], _pickled(value)
-        (longest,) = self._host_max([len(data)], torch.int64, group)
-        padded = torch.zeros(members, longest, dtype=torch.uint8, device="cpu")
-        own = torch.nn.functional.pad(data, (0, longest - len(data)))
-        self._wait_on_host(dist.all_gather(list(padded), own, group, async_op=True))
-        return [pickle.loads(row.numpy().tobytes()) for row in padded]
+        return cast(list[Any], self._gather(value, axis))
+
+    @override
+    def gather_if_all_ask(self, value: Any, axis: Axis) -> list[Any] | None:
+        if value is not None:
+            return self._gather(value, axis, optional=True)
+        if self._hosts is not None:
+            self._hosts.channels[axis].skip()
+        return None
+
+    def _gather(self, value: Any, axis: Axis, *, optional: bool = False) -> list[Any] | None:
+        members, data = self.mesh.size(axis), pickle.dumps(value)
+        self._count(HOST_EXCHANGE, axis, members * len(data))
+        if self._hosts is None:
+            return [value] * members
+        channel = self._hosts.channels[axis]
+        found = self._hosts.result(channel.start({channel.tree.index: data}, optional=optional))
+        return None if found is None else unpickled(found)
 
     @override
     def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
-        if self.mesh.size(axis) == 1 or self._watch is None:
+        if self.mesh.size(axis) == 1:
             return value
         self.agree(doing, axis)
-        group = self._host_groups[axis]
-        sending = group.rank() == source
-        data = _pickled(value if sending else None)
-        (length,) = self._host_max([len(data) * sending], torch.int64, group)
-        data = data if sending else data.new_empty(length)
-        self._wait_on_host(dist.broadcast(data, group=group, async_op=True, group_src=source))
-        return value if sending else cast(T, pickle.loads(data.numpy().tobytes()))
+        if self._hosts is None:
+            self._count(HOST_EXCHANGE, axis, 0)
+            return value
+        channel = self._hosts.channels[axis]
+        sending = channel.tree.index == source
+        data = self._hosts.result(channel.start({0: pickle.dumps(value)} if sending else {}))[0]
+        self._count(HOST_EXCHANGE, axis, len(data))
+        return value if sending else cast(T, pickle.loads(data))
+
+    @property
+    @override
+    def background(self) -> Objects:
+        return super().background if self._hosts is None else self._hosts.background
+
+    @override
+    def without_timeout(self) -> AbstractContextManager[None]:
+        return super().without_timeout() if self._hosts is None else self._hosts.without_timeout()
 
     def _pending(self, works: Sequence[Any], result: Callable[[], Tensor]) -> Pending[Tensor]:
         def finish() -> Tensor:
             for work in works:
                 if self._on_gloo:
-                    self._wait_on_host(work)
+                    self._wait_for_gloo(work)
                 elif work is not None:
                     work.wait()  # orders the streams; the host goes on
             return result()
 
         return Pending(finish)
+
+    def _wait_for_gloo(self, work: dist.Work) -> None:
+        assert self._hosts is not None
+        watch = self._hosts.watch
+
+        def finished(seconds: float) -> bool:
+            try:
+                return bool(work.wait(timedelta(seconds=seconds)))
+            except RuntimeError:
+                if not work.is_completed():
+                    return False
+            try:
+                work.wait()
+            except RuntimeError as error:
+                cause = f"A collective failed on rank {self.rank}: {str(error).splitlines()[0]}"
+                watch.fail(cause, unless_within=_SECONDS_FOR_FIRST_CAUSE)
+            return True
+
+        watch.wait(finished)
 
     @override
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
@@ -238,11 +261,11 @@ class RealWorld(World):
             doubled = sizes and [2 * size for size in sizes]
             pairs = self._reduce_scatter(torch.view_as_real(whole).view(-1), axis, doubled)
             return pairs.then(lambda own: torch.view_as_complex(own.view(-1, 2)))
-        return self._pending(*self._algorithms.reduce_scatter(self._groups[axis], whole, sizes))
+        return self._pending(*self._algorithms.reduce_scatter(self._reducers[axis], whole, sizes))
 
     @override
     def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]:
-        return self._pending(*self._algorithms.all_reduce(self._groups[axis], tensor, op))
+        return self._pending(*self._algorithms.all_reduce(self._reducers[axis], tensor, op))
 
     @override
     def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:
@@ -260,7 +283,3 @@ class RealWorld(World):
             result, tensor, list(received), list(sent), self._groups[axis], async_op=True
         )
         return self._pending([work], lambda: result)
-
-
-def _pickled(value: Any) -> Tensor:
-    return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from shardtrain import _torch
 from shardtrain.comm.algorithms import COMBINE
-from shardtrain.comm.world import Op, Pending, Sizes, World
+from shardtrain.comm.world import Counts, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, Position
 
@@ -116,7 +116,8 @@ class SimulatedWorld(World):
         first = values[0]
         if isinstance(first, Tensor):
             return _torch.local_tensor([value.detach() for value in values])
-        if type(first) in (list, tuple) and any(isinstance(item, Tensor) for item in first):
+        leaves = _torch.tree_flatten(first)[0] if type(first) in (list, tuple) else ()
+        if any(isinstance(leaf, Tensor) for leaf in leaves):
             return type(first)(self.join(list(items)) for items in zip(*values, strict=True))
         return first if all(value == first for value in values) else PerRank(values)
 
@@ -150,8 +151,8 @@ class SimulatedWorld(World):
         """Python runs once for all ranks, so they always do."""
 
     @override
-    def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
-        return [any(self.split(flag)) for flag in flags]
+    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+        return Pending.done({key: sum(self.split(count)) for key, count in counts.items()})
 
     @override
     def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:

@@ -1,214 +1,230 @@
 """Turns a wait that can never end into an error that says where each rank was.
 
-Ranks talk through the rendezvous store here, because their process groups are what is stuck.
+It works on the links' thread, so it also speaks for a rank that is stuck where Python cannot reach
+it, as in `.item()` behind a collective. Ranks that make progress send nothing.
 """
 
-import json
 import os
 import sys
 import threading
 import time
-import traceback
-import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from concurrent.futures import Future
 from datetime import timedelta
-from pathlib import PurePath
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import torch.distributed as dist
-
+from shardtrain import _torch
+from shardtrain.comm import diagnosis, tags
+from shardtrain.comm.diagnosis import Finding
+from shardtrain.comm.links import TICK, Links
 from shardtrain.comm.lockstep import Lockstep
+from shardtrain.comm.tree import Channel, Tree
 from shardtrain.errors import OutOfStepError
 
-_TICK = 0.25  # seconds
-_LONGEST_PAUSE = 4.0  # between inquiries, which all ranks make while one of them is slow
+# In seconds.
+_LONGEST_PAUSE = 4.0  # between a stalled rank's notes to its neighbours
+_CROSSED_FOR = 3.0  # a collective that is merely started early is over by then
+_SURVEY = 5.0  # for all ranks to answer
 _GRACE = 5.0  # for the main thread to notice that the job has failed, before the process is ended
-_LIBRARIES = {"shardtrain", "torch", "lightning", "lightning_utilities", "torchmetrics"}
+_ABORT = 10.0  # for NCCL to abort
+
+
+class _Stalled(NamedTuple):
+    axis: str
+    last: tuple[int, str]
+    seconds: float
+    collectives: dict[str, int]
 
 
 class Watch:
+    """Owns the verdict: the first cause of the job's failure, which reaches every rank.
+
+    Once there is one it stays, and this rank raises it at its next event or wait.
+    """
+
     def __init__(
-        self, store: dist.Store, rank: int, locksteps: Mapping[str, Lockstep], timeout: timedelta
+        self,
+        links: Links,
+        trees: Mapping[str, Tree],
+        locksteps: Mapping[str, Lockstep],
+        timeout: timedelta,
     ) -> None:
-        self.failed = False
+        self.verdict: str | None = None
         # While true, a rank that is stuck out of our reach is ended when the job fails.
         self.guarding = False
-        self._store = store
-        self._rank = rank
-        self._locksteps = locksteps
-        self._timeout = timeout.total_seconds()
+        self.timeout = timeout.total_seconds()
+        self._links, self._trees, self._locksteps = links, trees, locksteps
+        self._neighbours = trees["world"].neighbours
         self._main_thread = threading.get_ident()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._stand_by, name="shardtrain", daemon=True)
-        self._thread.start()
+        self._waiting_thread: int | None = None  # on CUDA, backward has a thread of its own
+        self._decided = threading.Event()
+        self._noticed = False
+        self._progress, self._progress_at, self._next_note = 0, time.monotonic(), TICK
+        self._survey = Channel(links, trees["world"], "survey")
+        self._finding: Finding | None = None
+        self._surveyed_at = 0.0
+        self._answered: set[int] = set()
+        links.handlers.update(
+            stalled=self._compare, finding=self._hear_finding, verdict=self._hear_verdict
+        )
+        links.observers.append(self._look)
 
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join(_GRACE)
+    # On the caller's thread.
 
-    def wait(self, work: dist.Work) -> None:
-        """Wait for a Gloo collective."""
+    def wait(self, finished: Callable[[float], bool]) -> None:
+        """`finished(seconds)` waits at most that long."""
+        began = time.monotonic()
+        self._waiting_thread = threading.get_ident()
+        try:
+            while not finished(TICK):
+                self.check()
+                if time.monotonic() - began > self.timeout:
+                    heading = f"Rank {self._links.rank} waited {self.timeout:g} s for the others"
+                    cure = (
+                        "Every rank must reach a collective, and reading a sharded tensor is one."
+                        " If a rank is only slow, raise the strategy's timeout."
+                    )
+                    self.explain(Finding(heading, cure))
+        finally:
+            self._waiting_thread = None
 
-        def finished(seconds: float) -> bool:
-            try:
-                return bool(work.wait(timedelta(seconds=seconds)))
-            except RuntimeError:
-                if not work.is_completed():
-                    return False
-            try:
-                return bool(work.wait())
-            except RuntimeError as error:
-                self._lost_contact(error)
+    def check(self) -> None:
+        if self.verdict is not None:
+            self.fail(self.verdict)
 
-        if not finished(_TICK):
-            self._wait_and_inquire(finished)
+    def explain(self, finding: Finding) -> NoReturn:
+        """Raise, with where each rank is."""
+        self._waiting_thread = threading.get_ident()
+        self._links.call(self._begin_survey, finding)
+        self.fail(f"{finding.heading}.", unless_within=3 * _SURVEY)
 
-    def explain_disagreement(self) -> None:
-        """Raise, on ranks that know that they are out of step but not yet how."""
-        self._wait_and_inquire(lambda seconds: self._closed.wait(seconds))
+    def fail(self, verdict: str, unless_within: float = 0.0) -> NoReturn:
+        """Raise this, or a verdict that comes first."""
+        self._decided.wait(unless_within)
+        self.announce(verdict)
+        raise OutOfStepError(self.verdict) from None
 
     def announce(self, verdict: str) -> None:
-        """End the other ranks' waits with this message. The first one announced stands."""
-        self.failed = True
-        with suppress(RuntimeError):
-            self._store.compare_set("verdict", "", verdict)
+        """End the other ranks' waits, and free this rank's device for whatever cleans up."""
+        if self._noticed:
+            return
+        self._noticed = True
+        self._links.call(self._decide, verdict)
+        self._decided.wait(_GRACE)
+        self.verdict = self.verdict or verdict
+        # A stuck collective would block teardown where no signal reaches.
+        aborting = threading.Thread(target=_torch.abort_nccl, daemon=True)
+        aborting.start()
+        aborting.join(_ABORT)
+        if aborting.is_alive():
+            self._end_process()
 
-    def _wait_and_inquire(self, finished: Callable[[float], bool]) -> None:
-        began, pause = time.monotonic(), _TICK
-        while True:
-            try:
-                verdict = self._inquire(time.monotonic() - began + _TICK > self._timeout)
-            except dist.DistError as error:
-                if finished(_TICK):
-                    return
-                self._lost_contact(error)
-            if verdict is not None:
-                self._fail(verdict)
-            if finished(pause):
-                return
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
+    # On the links' thread.
 
-    def _inquire(self, out_of_time: bool) -> str | None:
-        if (verdict := self._verdict()) is not None:
-            return verdict
-        self._store.add("inquiries", 1)
-        self._publish()
-        for name, lockstep in self._locksteps.items():
-            # Asking one neighbour is enough: wherever ranks differ, two neighbours do.
-            ranks = lockstep.ranks
-            neighbour = ranks[(ranks.index(self._rank) + 1) % len(ranks)]
-            theirs = dict(self._status(neighbour).get(name, ()))
-            for count, event in list(lockstep.history):
-                if theirs.get(count, event) != event:
-                    return self._report(
-                        "Ranks took different paths through the code",
-                        name,
-                        count,
-                        "Every rank must run the same units and reach the same collectives, in one"
-                        " order. Move the branch inside a unit (sharding.units), or give every rank"
-                        " the same one.",
-                    )
-        if not out_of_time:
-            return None
-        return self._report(
-            f"Rank {self._rank} waited {self._timeout:g} s for the others",
-            "world",
-            None,
-            "Every rank must reach a collective, and reading a sharded tensor is one. If a rank is"
-            " only slow, raise the strategy's timeout.",
-        )
+    @property
+    def _thread(self) -> int:
+        return self._waiting_thread or self._main_thread
 
-    def _report(self, what: str, name: str, count: int | None, advice: str) -> str:
-        self._store.add("inquiries", 1)
-        time.sleep(4 * _TICK)  # for the others to answer
-        ranks_by_place: dict[str, list[int]] = {}
-        for rank in self._locksteps[name].ranks:
-            status = self._status(rank)
-            events = dict(status.get(name, ()))
-            if count in events:
-                place = events[count]
-            elif status:
-                place = (
-                    f"at {status['place']}, last {events[max(events)] if events else 'starting'}"
+    def _look(self) -> None:
+        if self.verdict is not None:
+            return
+        if self._links.lost and self.guarding:
+            self._decide(lost(self._links.lost[0]))
+        elif self._finding is not None:
+            self._give_up_on_survey(self._finding)
+        elif (seconds := self._seconds_stalled()) >= self._next_note:
+            self._next_note = seconds + min(seconds, _LONGEST_PAUSE)
+            if self.guarding or self._waiting_thread or seconds >= _CROSSED_FOR:
+                self._tell_neighbours(seconds)
+
+    def _seconds_stalled(self) -> float:
+        progress, now = sum(step.count for step in self._locksteps.values()), time.monotonic()
+        if progress != self._progress:
+            self._progress, self._progress_at, self._next_note = progress, now, TICK
+        return now - self._progress_at
+
+    def _tell_neighbours(self, seconds: float) -> None:
+        """That is enough: wherever ranks differ, two neighbours do."""
+        started = diagnosis.collectives_started(self._thread) if seconds >= _CROSSED_FOR else {}
+        for axis, lockstep in self._locksteps.items():
+            last = lockstep.history[-1] if lockstep.history else (0, "")
+            for neighbour in self._trees[axis].neighbours:
+                self._links.send(neighbour, "stalled", _Stalled(axis, last, seconds, started))
+
+    def _compare(self, sender: int, theirs: _Stalled) -> None:
+        lockstep, (count, event) = self._locksteps[theirs.axis], theirs.last
+        if dict(lockstep.history.copy()).get(count, event) != event:
+            self._begin_survey(parted(theirs.axis, count, self._trees[theirs.axis]))
+        elif lockstep.count > count and self._seconds_stalled() >= _CROSSED_FOR:
+            own = _torch.collectives_started(("nccl", "gloo"))
+            if any(begun > own.get(name, begun) for name, begun in theirs.collectives.items()):
+                heading = (
+                    f"Rank {self._links.rank} waits in a collective of the sharded model, and rank"
+                    f" {sender} in another one"
                 )
-            else:
-                place = "no answer"
-            ranks_by_place.setdefault(place, []).append(rank)
-        lines = [f"  {_name_ranks(ranks)}: {place}" for place, ranks in ranks_by_place.items()]
-        return "\n".join([f"{what}:", *lines, advice])
+                cure = (
+                    f"{tags.ANY_CURE} Look for data that ends sooner on some ranks, or for a metric"
+                    " or torch.distributed call that only some ranks reach."
+                )
+                self._begin_survey(Finding(heading, cure))
 
-    def _fail(self, verdict: str) -> NoReturn:
-        self.announce(verdict)
-        with suppress(RuntimeError):
-            verdict = self._verdict() or verdict
-            # The store lives in a rank's process: stay until the others have read it.
-            self._store.add("informed", 1)
-            deadline = time.monotonic() + _LONGEST_PAUSE
-            everyone = len(self._locksteps["world"].ranks)
-            while self._store.add("informed", 0) < everyone and time.monotonic() < deadline:
-                time.sleep(_TICK / 5)
-        raise OutOfStepError(verdict) from None
+    def _hear_finding(self, sender: int, finding: Finding) -> None:
+        self._answered.add(sender)
+        self._begin_survey(finding)
 
-    def _lost_contact(self, error: Exception) -> NoReturn:
-        self.failed, verdict = True, None
-        with suppress(RuntimeError):
-            verdict = self._verdict()
-        cause = str(error).splitlines()[0]
-        raise OutOfStepError(
-            verdict
-            or f"Rank {self._rank} lost contact with another rank, which has probably failed"
-            f" or been killed: {cause}"
-        ) from None
+    def _begin_survey(self, finding: Finding) -> None:
+        if self._finding is not None or self.verdict is not None:
+            return
+        self._finding, self._surveyed_at = finding, time.monotonic()
+        for neighbour in self._neighbours:
+            self._links.send(neighbour, "finding", finding)
 
-    def _verdict(self) -> str | None:
-        return self._store.get("verdict").decode() if self._store.check(["verdict"]) else None
+        def conclude(survey: Future[Any]) -> None:
+            if survey.exception() is None:
+                self._decide(finding.verdict(survey.result()))
 
-    def _status(self, rank: int) -> dict[str, Any]:
-        key = f"status/{rank}"
-        return json.loads(zlib.decompress(self._store.get(key))) if self._store.check([key]) else {}
+        concerned = finding.ranks is None or self._links.rank in finding.ranks
+        self._survey.start(self._answer(finding) if concerned else {}).add_done_callback(conclude)
 
-    def _publish(self) -> None:
-        status: dict[str, Any] = {
-            name: list(step.history) for name, step in self._locksteps.items()
-        }
-        status["place"] = self._place()
-        self._store.set(f"status/{self._rank}", zlib.compress(json.dumps(status).encode()))  # type: ignore[arg-type]
+    def _answer(self, finding: Finding) -> dict[Any, list[int]]:
+        history = self._locksteps[finding.axis].history.copy()
+        return {diagnosis.answer(finding, history, self._thread): [self._links.rank]}
 
-    def _place(self) -> str:
-        """The innermost line of the user's own code that the main thread is in."""
-        for frame, line in traceback.walk_stack(sys._current_frames().get(self._main_thread)):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in _LIBRARIES and package not in sys.stdlib_module_names:
-                return f"{PurePath(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"
-        return "Lightning's loop"
+    def _give_up_on_survey(self, finding: Finding) -> None:
+        """The neighbours of a rank that does not answer speak first."""
+        silent = [rank for rank in self._neighbours if rank not in self._answered]
+        if time.monotonic() - self._surveyed_at > _SURVEY * (1 if silent else 2):
+            others = {("no answer", ""): silent} if silent else {}
+            self._decide(finding.verdict(self._answer(finding) | others))
 
-    def _stand_by(self) -> None:
-        """Answer inquiries for a main thread that is stuck where it cannot, as in `.item()`."""
-        progress, answered, doomed_since = 0, 0, None
-        while not self._closed.wait(_TICK):
-            before, progress = progress, sum(step.count for step in self._locksteps.values())
-            if progress != before:
-                continue
-            try:
-                if (inquiries := self._store.add("inquiries", 0)) > answered:
-                    self._publish()
-                    answered = inquiries
-                verdict = self._verdict() if self.guarding else None
-            except RuntimeError:
-                verdict = "The process that hosts the job's rendezvous, usually rank 0, is gone."
-                if not self.guarding:
-                    return
-            if verdict is None or self.failed:
-                continue
-            doomed_since = doomed_since or time.monotonic()
-            if time.monotonic() - doomed_since > _GRACE:
-                print(f"Rank {self._rank} stops. {verdict}", file=sys.stderr, flush=True)
-                os._exit(1)
+    def _hear_verdict(self, sender: int, verdict: str) -> None:
+        self._decide(verdict)
+
+    def _decide(self, verdict: str) -> None:
+        if self._decided.is_set():
+            return
+        for neighbour in self._neighbours:
+            self._links.send(neighbour, "verdict", verdict)
+        self.verdict = verdict
+        self._decided.set()
+        timer = threading.Timer(_GRACE, self._end_if_stuck)
+        timer.daemon = True
+        timer.start()
+
+    def _end_if_stuck(self) -> None:
+        # No abort first: that would let the main thread go on, with garbage for results.
+        if self.guarding and not self._noticed:
+            self._end_process()
+
+    def _end_process(self) -> NoReturn:
+        print(f"Rank {self._links.rank} stops. {self.verdict}", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
-def _name_ranks(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + more
+def parted(axis: str, count: int, tree: Tree) -> Finding:
+    ranks = None if axis == "world" else tree.ranks
+    return Finding("Ranks took different paths through the code", None, axis, count, ranks)
+
+
+def lost(rank: int) -> str:
+    return f"Rank {rank} is gone: it was killed, crashed or exited early. See its own output."

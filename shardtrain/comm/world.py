@@ -6,8 +6,9 @@ the same code runs as one process per rank and as all ranks in one process.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, TypeVar, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ T = TypeVar("T")
 Op = Literal["sum", "max", "min"]
 # Elements per member of a group: None when all are equal, else a list (or `each`'s result).
 Sizes = Sequence[int] | None
+Counts = Mapping[Hashable, int]  # a key that is missing counts 0
+HOST_EXCHANGE = "host_exchange"  # among the kinds of collective
 
 
 class Pending(Generic[T]):
@@ -39,6 +42,22 @@ class Pending(Generic[T]):
 
     def then(self, function: Callable[[T], Any]) -> "Pending[Any]":
         return Pending(lambda: function(self.wait()))
+
+
+class Objects(Protocol):
+    """Exchanges of Python values between all ranks."""
+
+    def gather_objects(self, value: Any, doing: str) -> list[Any]: ...
+
+    def broadcast_object(self, value: T, doing: str) -> T: ...
+
+
+class _Alone:
+    def gather_objects(self, value: Any, doing: str) -> list[Any]:
+        return [value]
+
+    def broadcast_object(self, value: T, doing: str) -> T:
+        return value
 
 
 class World(ABC):
@@ -91,9 +110,40 @@ class World(ABC):
     def agree(self, doing: str, axis: Axis = "world") -> None:
         """Raise, here or at a later wait, unless all ranks are doing this. Usually free."""
 
+    def begin_step(self, doing: str) -> None:  # noqa: B027
+        """Agree that a step begins, which is expected to go like the last one with this text."""
+
+    # Exchanges between hosts. None of them waits for the device.
+
     @abstractmethod
+    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+        """All ranks' sums. It goes on in the background, and need not be waited for."""
+
     def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
-        """For each flag, whether some rank set it. The host does not wait for the device."""
+        """For each flag, whether some rank set it."""
+        totals = self.add_up({n: flag for n, flag in enumerate(flags) if flag}, doing).wait()
+        return [bool(totals.get(number)) for number in range(len(flags))]
+
+    def imbalance(self, digest: Any) -> Any:
+        """A count whose sum over all ranks is 0 only if tensor peers have equal digests."""
+
+        def term(at: Position, digest: int) -> int:
+            salted = hash((digest, self.mesh.data_rank(at)))
+            return salted if at.tensor else salted * (1 - self.mesh.tensor)
+
+        return self.each(term, digest)
+
+    def gather_if_all_ask(self, value: Any, axis: Axis) -> list[Any] | None:
+        """Every member's value, or None unless all give one. Who gives None does not wait."""
+        return None if value is None else self.gather_objects(value, "asking the others", axis)
+
+    @property
+    def background(self) -> Objects:
+        """For one other thread, whose exchanges must not mix with those of training."""
+        return _Alone()
+
+    def without_timeout(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @abstractmethod
     def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
@@ -157,6 +207,9 @@ class World(ABC):
 
     def _begin(self, kind: str, axis: Axis, doing: str, nbytes: int) -> None:
         self.agree(doing, axis)
+        self._count(kind, axis, nbytes)
+
+    def _count(self, kind: str, axis: Axis, nbytes: int) -> None:
         self.calls[kind, axis] += 1
         self.bytes[kind, axis] += nbytes
 

@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader
 
 from shardtrain import _torch
 from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
-from shardtrain.dryrun.job import patched, seed_all
+from shardtrain.dryrun.job import seed_all
 from shardtrain.plan.mesh import Mesh, Position
+from shardtrain.strategy.patching import patched
 
 Seat = tuple[int, int]  # data rank and tensor rank, which mean the same on the reference's mesh
 Batches = dict[Seat, Any]

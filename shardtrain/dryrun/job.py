@@ -25,6 +25,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import MeshSizes, ShardingConfig
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy.patching import patched
 
 # These write files, draw on the terminal or watch the clock, and change no numbers.
 _LEFT_OUT = (
@@ -167,17 +168,6 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-
-
-@contextmanager
-def patched(target: Any, name: str, value: Any) -> Iterator[None]:
-    missing = object()
-    before = vars(target).get(name, missing)
-    setattr(target, name, value)
-    try:
-        yield
-    finally:
-        delattr(target, name) if before is missing else setattr(target, name, before)
 
 
 @contextmanager

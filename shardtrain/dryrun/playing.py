@@ -13,9 +13,9 @@ from typing_extensions import override
 from shardtrain import _torch
 from shardtrain.comm.real import DEFAULT_TIMEOUT, RealWorld
 from shardtrain.comm.world import World
-from shardtrain.dryrun.job import patched
 from shardtrain.plan.mesh import Mesh
 from shardtrain.runtime.deferred import deferred_init
+from shardtrain.strategy.patching import patched
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
 

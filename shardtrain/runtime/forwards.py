@@ -3,7 +3,7 @@
 import copy
 import inspect
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,8 @@ from shardtrain.errors import ShardingError
 from shardtrain.runtime.placing import buffer_slots
 from shardtrain.tensor.gather import call_gathered
 from shardtrain.tensor.sharded import Sharded
+
+_GENERATORS = {torch.Generator, random.Random, np.random.RandomState, np.random.Generator}
 
 
 class _Forward:
@@ -48,10 +50,16 @@ class Checkpointed(_Forward):
     module that has been switched to `eval()` since would compute something else.
     """
 
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__(module)
+        self._device = device
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
-        arguments, scene, ran = _snapshot((args, kwargs), {}), _Scene(self.module), False
+        seen: dict[int, Any] = {}
+        arguments, ran = _snapshot((args, kwargs), seen), False
+        scene = _Scene(self.module, seen.values())
 
         def run(*tensors: Tensor) -> Any:
             nonlocal ran, args, kwargs
@@ -62,9 +70,12 @@ class Checkpointed(_Forward):
             with scene.restored():
                 return self.inner(*again[0], **again[1])
 
-        # Checkpointing looks at its tensors to learn which devices' generators to replay.
+        # Checkpointing replays the generator and autocast only of devices that it finds among its
+        # tensors, and it would not find those inside a dataclass or on the module.
         leaves, _ = _torch.tree_flatten((args, kwargs))
-        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if not any(tensor.device == self._device for tensor in tensors):
+            tensors.append(torch.empty(0, device=self._device))
         output = checkpoint(run, *tensors, use_reentrant=False)
         scene.after_first_run()
         return output
@@ -73,7 +84,7 @@ class Checkpointed(_Forward):
 class _Scene:
     """A module's attributes, parameters and buffers, and the generators that torch leaves out."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, arguments: Iterable[Any]) -> None:
         tables = (table for inner in module.modules() for table in (vars(inner), inner._parameters))
         self._values = [(table, dict(table)) for table in tables]
         self._buffers = [
@@ -83,7 +94,10 @@ class _Scene:
         self._weights = [
             (p, p.store, p.store.version) for p in module.parameters() if isinstance(p, Sharded)
         ]
-        self._generators = random.getstate(), np.random.get_state()
+        held = (value for table, _ in self._values for value in table.values())
+        own = [value for value in (*held, *arguments) if type(value) in _GENERATORS]
+        self._generators = [random, np.random, *own]
+        self._random_states = list(map(_state_of, self._generators))
 
     def after_first_run(self) -> None:
         for parameter, store, version in self._weights:
@@ -101,28 +115,44 @@ class _Scene:
     @contextmanager
     def restored(self) -> Iterator[None]:
         now = [(table, dict(table)) for table, _ in self._values]
-        generators = random.getstate(), np.random.get_state()
+        random_states = list(map(_state_of, self._generators))
         try:
-            _set(self._values, self._generators)
+            self._set(self._values, self._random_states)
             with _swapped([(table, name, old.clone()) for table, name, _, _, old in self._buffers]):
                 yield
         finally:
-            _set(now, generators)
+            self._set(now, random_states)
+
+    def _set(self, tables: list[tuple[Any, dict[str, Any]]], random_states: list[Any]) -> None:
+        for table, values in tables:
+            for name in table.keys() - values.keys():
+                del table[name]
+            table.update(values)
+        for generator, state in zip(self._generators, random_states, strict=True):
+            _set_state(generator, state)
 
 
-def _set(tables: list[tuple[dict[str, Any], dict[str, Any]]], generators: tuple[Any, Any]) -> None:
-    for table, values in tables:
-        for name in table.keys() - values.keys():
-            del table[name]
-        table.update(values)
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
     """A copy of containers and plain objects that shares their tensors and modules."""
     if id(value) in seen:
         return seen[id(value)]
+    if type(value) in _GENERATORS:
+        return seen.setdefault(id(value), value)
     if type(value) in (list, tuple):
         return type(value)(_snapshot(item, seen) for item in value)
     if type(value) is dict:

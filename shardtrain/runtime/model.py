@@ -35,7 +35,7 @@ def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
                 _undo(inner)
             model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
         place_buffers(module, world)
-    world.attached(Schedule).reduction.dtype = plan.options.reduce_dtype
+    world.attached(Schedule).reduction.start_model(plan.options.reduce_dtype)
     return model
 
 
@@ -53,7 +53,7 @@ class ShardedModel:
         for name in plan.compiled:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:
-            Checkpointed(module.get_submodule(name))
+            Checkpointed(module.get_submodule(name), world.device)
 
     def _make_unit(self, module: nn.Module, plan: UnitPlan) -> Unit:
         for parameter in plan.parameters:

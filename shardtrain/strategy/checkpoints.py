@@ -91,7 +91,7 @@ class CheckpointingStrategy(MeshStrategy):
         snapshot = together(world, "preparing a checkpoint", take)
         job = partial(save, snapshot, url, self._first_rank)
         if self._saves_in_background:
-            self._background = self._background or Background(world, self._timeout)
+            self._background = self._background or Background(world)
             self._background_step = trainer.global_step
             self._background.submit(job)
             self._background.expected[url] = True

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from shardtrain.comm.tags import Synced
 from shardtrain.comm.world import Op, World
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.sharded import Sharded
@@ -23,7 +24,7 @@ def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
     if name not in _OPS:
         raise ShardingError(f"Cannot reduce by {name!r}. Use one of: {', '.join(_OPS)}.")
     value = tensor.detach()[...].to(world.device, copy=True, memory_format=torch.contiguous_format)
-    doing = f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as self.log does"
+    doing = Synced(f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as in self.log")
     value = world.all_reduce(value, "data", doing, _OPS[name]).wait()
     if name in ("mean", "avg"):
         value = value / world.mesh.size("data")
@@ -41,7 +42,7 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
         ctx.world, ctx.device = world, tensor.device
-        ctx.doing = f"self.all_gather of {tensor.dtype} {list(tensor.shape)}"
+        ctx.doing = Synced(f"self.all_gather of {tensor.dtype} {list(tensor.shape)}")
         flat = tensor.to(world.device, copy=True, memory_format=torch.contiguous_format).view(-1)
         joined = world.all_gather(flat, "data", ctx.doing).wait()
         return joined.view(world.mesh.size("data"), *tensor.shape).to(tensor.device, copy=True)

@@ -7,27 +7,35 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_warn
 
+from shardtrain.comm.tags import EndOfData
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
 
 
-def check_equal_lengths(trainer: pl.Trainer, world: World) -> None:
-    """Called before each training step, since every step needs every rank."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    if progress.current.ready == 1:
-        counts = world.gather_objects(trainer.num_training_batches, "counting training batches")
-        if len(set(counts)) > 1:
-            first_ranks = {count: counts.index(count) for count in counts}
-            found = ", ".join(f"rank {rank} has {count}" for count, rank in first_ranks.items())
-            raise OutOfStepError(
-                f"The ranks' training loaders have unequal numbers of batches: {found}. Make them"
-                " equal, or set limit_train_batches to the smallest."
-            )
-    # A loader with no length shows its end only one batch ahead.
-    if trainer.is_last_batch and trainer.num_training_batches == float("inf"):
-        world.agree(f"starting the last of its training loader's {progress.current.ready} batches")
-    else:
-        world.agree("starting a training batch, with more to come")
+class TrainingLoaders:
+    """Owns the number of batches that the ranks have found equal."""
+
+    def __init__(self) -> None:
+        self._count: float | None = None
+
+    def check_equal_lengths(self, trainer: pl.Trainer, world: World) -> None:
+        """Called before each training step, since every step needs every rank."""
+        if trainer.num_training_batches != self._count:
+            self._count = trainer.num_training_batches
+            counts = world.gather_objects(self._count, EndOfData("counting training batches"))
+            if len(set(counts)) > 1:
+                first_ranks = {count: counts.index(count) for count in counts}
+                found = ", ".join(f"rank {rank} has {count}" for count, rank in first_ranks.items())
+                raise OutOfStepError(
+                    f"The ranks' training loaders have unequal numbers of batches: {found}. Make"
+                    " them equal, or set limit_train_batches to the smallest."
+                )
+        # A loader with no length shows its end only one batch ahead.
+        if trainer.is_last_batch and self._count == float("inf"):
+            count = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            world.agree(EndOfData(f"starting the last of its training loader's {count} batches"))
+        else:
+            world.agree("starting a training batch, with more to come")
 
 
 class EvaluationLoaders:

@@ -4,6 +4,7 @@ import os
 import random
 import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,37 +16,102 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from shardtrain.comm.world import World
+from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.comm.tags import NewShapes
+from shardtrain.comm.world import Counts, World
 from shardtrain.errors import ShardingError
 
 
-def share_random_state(world: World) -> None:
-    """Adopt the first peer's generators, whatever the others were seeded with or have drawn."""
-    own = world.random_state(), random.getstate(), np.random.get_state()
-    doing = "sharing random generators"
-    torch_state = world.broadcast_object(own[0], doing, axis="tensor")
-    python_state, numpy_state = world.broadcast_object({"state": own[1:]}, doing, axis="tensor")[
-        "state"
-    ]
-    world.set_random_state(torch_state)
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
+class TensorPeers:
+    """Owns the random state that the peers last had in common. Every batch starts from one state.
 
+    A steady training step needs no exchange for that. Each peer sees for itself that nothing has
+    been drawn since the last step, and the step's own exchange shows that all had the same batch.
+    """
 
-def check_same_batch(batch: Any, world: World) -> None:
-    """Called before the batch moves to the device, so that the host need not wait for it."""
-    leaves: list[Any] = []
-    apply_to_collection(
-        batch, (Tensor, np.ndarray, str, bytes, int, float), leaves.append, allow_frozen=True
-    )
-    digests = world.gather_objects(world.each(_digest, leaves), "comparing batches", "tensor")
-    if any(world.split(world.each(lambda at, digests: len(set(digests)) > 1, digests))):
-        raise ShardingError(
-            "Tensor-parallel peers got different batches, but they compute one batch together."
-            " Split data by trainer.distributed_sampler_kwargs['rank'] and ['num_replicas'], not by"
-            " the global rank, and draw random numbers from the global generators of torch, numpy"
-            " or random, or from ones seeded by that data rank."
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._shapes: list[Any] | None = None  # of the last training batch
+        self._batches = 0  # a digest of those that have not been compared
+        self._rewound = False
+        # Simulated ranks cannot decide apart, and their exchanges cost nothing.
+        self._always_meet = len(world.positions) > 1
+        self._adopt(world.broadcast_object(self._state(), "sharing random generators", 0, "tensor"))
+        world.attached(StepExchange).riders.append(self)
+
+    def start_batch(self, batch: Any, *, training: bool) -> None:
+        """Called before the batch moves to the device, so that the host need not wait for it."""
+        world = self._world
+        world.attached(StepExchange).settle()
+        leaves: list[Any] = []
+        apply_to_collection(
+            batch, (Tensor, np.ndarray, str, bytes, int, float), leaves.append, allow_frozen=True
         )
+        own = world.each(_digest, leaves), self._state()
+        if self._always_meet or not training:
+            self._compare(world.gather_objects(own, "comparing batches", "tensor"))
+        elif (shapes := [getattr(leaf, "shape", None) for leaf in leaves]) != self._shapes:
+            # At once: a collective of tensors that differ in size would crash or hang.
+            self._shapes, doing = shapes, NewShapes("starting a batch of new shapes")
+            self._compare(world.gather_objects(own, doing, "tensor"))
+        else:
+            world.agree("starting a batch of the last one's shapes", "tensor")
+            self._start_steadily(own)
+
+    def _start_steadily(self, own: tuple[int, Any]) -> None:
+        digest, state = own
+        drew = _digest_of_state(None, state) != _digest_of_state(None, self._common)
+        if found := self._world.gather_if_all_ask(own if drew else None, "tensor"):
+            self._compare(found)
+            return
+        self._batches = hash((self._batches, digest))
+        if drew:  # and a peer that did not has gone ahead already
+            self._adopt(self._common)
+            self._rewound = True
+
+    def _compare(self, found: list[Any]) -> None:
+        world, digests = self._world, [digest for digest, _ in found]
+        if any(world.split(world.each(lambda at, digests: len(set(digests)) > 1, digests))):
+            raise ShardingError(NewShapes.cure)
+        self._adopt(found[0][1])
+
+    def counts(self) -> Counts:
+        world, self._common = self._world, self._state()
+        batches, self._batches = self._batches, 0
+        return {
+            "batches": world.imbalance(batches),
+            "generators": world.imbalance(world.each(_digest_of_state, self._common)),
+            "rewound": self._rewound,
+        }
+
+    def settle(self, totals: Counts) -> None:
+        if totals.get("batches"):
+            raise ShardingError(NewShapes.cure)
+        # Peers that draw apart must meet, or one would be rewound to the same numbers every time.
+        self._always_meet |= bool(totals.get("generators") or totals.get("rewound"))
+
+    def _state(self) -> tuple[Any, "_Others"]:
+        return self._world.random_state(), _Others(random.getstate(), np.random.get_state())
+
+    def _adopt(self, state: tuple[Any, "_Others"]) -> None:
+        self._common = torch_state, others = state
+        self._world.set_random_state(torch_state)
+        random.setstate(others.python)
+        np.random.set_state(others.numpy)
+
+
+@dataclass(eq=False)
+class _Others:
+    """The generators beside torch's, which simulated ranks share."""
+
+    python: Any
+    numpy: Any
+
+
+def _digest_of_state(at: object, state: tuple[Any, _Others]) -> int:
+    torch_state, others = state
+    _, keys, *rest = others.numpy
+    return _digest(at, [*torch_state, hash(others.python[1]), others.python[2], keys, rest])
 
 
 def _digest(at: object, leaves: list[Any]) -> int:

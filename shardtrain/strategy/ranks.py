@@ -8,16 +8,17 @@ import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
 from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
+from shardtrain.comm import network
 from shardtrain.comm.real import GROUP_MARGIN, join_world
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy import launcher
 from shardtrain.strategy.collectives import gather_over_data, reduce_over_data
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class MeshStrategy(ParallelStrategy):
         self._timeout = _as_timedelta(timeout)
         self._backend = backend
         self._world: World | None = None
+        launcher.follow_launcher()
 
     @property
     def world(self) -> World:
@@ -80,7 +82,7 @@ class MeshStrategy(ParallelStrategy):
         assert self.cluster_environment is not None
         _ = self.mesh  # refuse a wrong one before any process is started
         if not self.cluster_environment.creates_processes_externally and self.world_size > 1:
-            self._launcher = _SubprocessScriptLauncher(
+            self._launcher = launcher.Launcher(
                 self.cluster_environment, self.num_processes, self.num_nodes
             )
 
@@ -90,6 +92,7 @@ class MeshStrategy(ParallelStrategy):
         self.set_world_ranks()
         self._world = self._join_world()
         self._world.guard(True)
+        launcher.joined()
 
     def _join_world(self) -> World:
         assert self.cluster_environment is not None
@@ -99,11 +102,8 @@ class MeshStrategy(ParallelStrategy):
                 f"trainer.accelerator: sharding runs on cpu or cuda, not {device.type}."
                 " Set one of those."
             )
-        backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
-        options: dict[str, Any] = {"device_id": device} if backend == "nccl" else {}
-        _init_dist_connection(
-            self.cluster_environment, backend, timeout=self._timeout + GROUP_MARGIN, **options
-        )
+        if not dist.is_initialized() or dist.get_backend() != "fake":
+            self._connect(self._backend or ("nccl" if device.type == "cuda" else "gloo"))
         if dist.get_world_size() != self.world_size:
             raise ConfigError(
                 f"trainer.devices: this Trainer has {self.world_size} ranks, but the process"
@@ -112,6 +112,20 @@ class MeshStrategy(ParallelStrategy):
             )
         native = self.config.options.collectives == "native"
         return join_world(self.mesh, device, native=native, timeout=self._timeout)
+
+    def _connect(self, backend: str) -> None:
+        cluster = self.cluster_environment
+        assert cluster is not None
+        network.allow_connections(self.world_size)
+        is_one_node = self.world_size == self.num_processes
+        network.choose_interface(None if is_one_node else cluster.main_address)
+        try:
+            # With `device_id`, each of the many subgroups would be a collective of all ranks.
+            _init_dist_connection(cluster, backend, timeout=self._timeout + GROUP_MARGIN)
+        except RuntimeError as error:
+            if "gloo" not in str(error).lower():
+                raise
+            raise ConfigError(f"The ranks cannot connect: {error}\n{network.advice()}") from None
 
     @override
     def barrier(self, name: str | None = None) -> None:

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -14,9 +16,13 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.comm.world import Counts, World
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
+from shardtrain.strategy.patching import patched
 
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_SIGNALS = [signal.SIGTERM, *_WARNINGS]
 
 
 class SaveOnSignal(Callback):
@@ -29,6 +35,7 @@ class SaveOnSignal(Callback):
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._received: set[int] = set()
+        self._agreed: list[signal.Signals] | None = None  # by this step's exchange
         self._step = 0
         self._displaced: dict[int, Any] = {}
 
@@ -66,10 +73,19 @@ class SaveOnSignal(Callback):
         self._received.add(number)
 
     def _received_by_any(self, trainer: Trainer) -> signal.Signals | None:
+        agreed, self._agreed = self._agreed, None
+        if agreed is not None:
+            return next(iter(agreed), None)
         on_any_rank = partial(trainer.strategy.reduce_boolean_decision, all=False)
         if not on_any_rank(bool(self._received)):
             return None
-        return next(n for n in (signal.SIGTERM, *_WARNINGS) if on_any_rank(n in self._received))
+        return next(n for n in _SIGNALS if on_any_rank(n in self._received))
+
+    def counts(self) -> Counts:
+        return {number.name: 1 for number in _SIGNALS if number in self._received}
+
+    def settle(self, totals: Counts) -> None:
+        self._agreed = [number for number in _SIGNALS if totals.get(number.name)]
 
     def _stop(self, trainer: Trainer, received: signal.Signals) -> None:
         path = self.path or trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
@@ -92,12 +108,19 @@ class SaveOnSignal(Callback):
         raise SIGTERMException(128 + received)
 
 
-def attach(trainer: Trainer) -> None:
+@contextmanager
+def attached(trainer: Any, world: World) -> Iterator[None]:
     """Make sure that `fit` saves on a signal, unless its ranks are only simulated."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    is_simulated = dist.is_initialized() and dist.get_backend() == "fake"
-    if not is_simulated and not any(isinstance(other, SaveOnSignal) for other in callbacks):
-        callbacks.append(SaveOnSignal())
+    if dist.is_initialized() and dist.get_backend() == "fake":
+        yield
+        return
+    if not any(isinstance(other, SaveOnSignal) for other in trainer.callbacks):
+        trainer.callbacks.append(SaveOnSignal())
+    saver = next(other for other in trainer.callbacks if isinstance(other, SaveOnSignal))
+    world.attached(StepExchange).riders.append(saver)
+    # Lightning's handler is in place until training starts, and would make a collective.
+    with patched(trainer._signal_connector, "_sigterm_notifier_fn", saver._note):
+        yield
 
 
 def _requeue(received: signal.Signals) -> None:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardtrain.comm.real import DEFAULT_TIMEOUT
+from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
@@ -26,7 +27,7 @@ from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
 from shardtrain.runtime.placing import broadcast_buffers
 from shardtrain.runtime.starting import refuse_unfilled
 from shardtrain.runtime.units import gathered
-from shardtrain.strategy import loaders, peers, signals
+from shardtrain.strategy import loaders, own_collectives, peers, signals
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
 from shardtrain.strategy.ema import refuse_whole_copies
 from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
@@ -75,10 +76,13 @@ class ShardedStrategy(CheckpointingStrategy):
         self._save_trainable_only = save_trainable_only
         self._sharded: ShardedModel | None = None
         self._layers_synced: pl.LightningModule | None = None
-        self._accumulating = False
+        self._accumulating = self._in_window = False
         self._buffers_may_differ = False
         self._evaluation = ExitStack()
+        self._training_loaders = loaders.TrainingLoaders()
         self._evaluation_loaders = loaders.EvaluationLoaders()
+        self._peers: peers.TensorPeers | None = None
+        self._for_this_run = ExitStack()
 
     @property
     def sharded(self) -> ShardedModel:
@@ -95,21 +99,28 @@ class ShardedStrategy(CheckpointingStrategy):
         return self.lightning_module
 
     @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._for_this_run.enter_context(own_collectives.replaced(self._module.trainer, self.world))
+
+    @override
     def setup(self, trainer: pl.Trainer) -> None:
         """Runs for every fit, validate, test and predict."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         self._shard(trainer)
+        self._training_loaders = loaders.TrainingLoaders()
         self._evaluation_loaders = loaders.EvaluationLoaders()
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
+        self._for_this_run.callback(self.world.attached(StepExchange).reset)
         if self.mesh.tensor > 1:
-            peers.share_random_state(self.world)
+            self._peers = peers.TensorPeers(self.world)
             rank_zero_info(_UNVERIFIED)
         if fitting:
             self._buffers_may_differ = True  # hooks may set them before the first step
             self.setup_optimizers(trainer)
-            signals.attach(trainer)
+            self._for_this_run.enter_context(signals.attached(trainer, self.world))
         self.setup_precision_plugin()
         self._start_checkpointing(trainer)
 
@@ -158,14 +169,16 @@ class ShardedStrategy(CheckpointingStrategy):
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
-        if self.mesh.tensor > 1:
-            peers.check_same_batch(batch, self.world)
-            peers.share_random_state(self.world)
+        if self._peers is not None:
+            self._peers.start_batch(batch, training=self._module.trainer.training)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        loaders.check_equal_lengths(self._module.trainer, self.world)
+        self._training_loaders.check_equal_lengths(self._module.trainer, self.world)
+        if not self._in_window:
+            self.world.begin_step("starting a training step")
+        self._in_window = self._accumulating
         self._share_buffers()
         self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
         with self._step(backward_follows=True):
@@ -233,13 +246,16 @@ class ShardedStrategy(CheckpointingStrategy):
                 self.world.attached(Schedule).reduction.flush()
             return loss
 
-        return super().optimizer_step(optimizer, complete_gradients, model, **kwargs)
+        output = super().optimizer_step(optimizer, complete_gradients, model, **kwargs)
+        self.world.attached(StepExchange).settle()  # before a callback can save these weights
+        return output
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(without_sharded_hyperparameters(checkpoint), *args, **kwargs)
 
     def _start_evaluation(self) -> None:
+        self.world.begin_step("starting to evaluate")
         self._share_buffers()
         trainer, options = self._module.trainer, self.config.options
         if options.gather_for_eval or self._evaluation_loaders.are_unequal(trainer, self.world):
@@ -261,13 +277,15 @@ class ShardedStrategy(CheckpointingStrategy):
         """Weights and process groups stay, so that `full_state_dict` works after `fit`."""
         assert self.cluster_environment is not None and self.accelerator is not None
         self._evaluation.close()
+        self._for_this_run.close()
         if self._world is not None:
+            self._world.guard(False)
             if not self._module.trainer.interrupted:
                 self.barrier("teardown")  # a rank that exits sooner would look like a failed one
-            self._world.guard(False)
         self.cluster_environment.teardown()
         self.precision_plugin.teardown()
-        self.accelerator.teardown()
+        if self._world is None or not self._world.failed:
+            self.accelerator.teardown()  # which waits for the device
         self._stop_checkpointing()
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from shardtrain.comm.tags import LoneRead
 from shardtrain.comm.world import Pending
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Flat, Replicated
@@ -84,6 +85,7 @@ class Bucket:
                 joined = Pending.done(flat.to(dtype, copy=flat.is_inference()))
             else:
                 doing = f"gathering {self.label} as {dtype}"
+                doing = LoneRead(doing) if self._lone else doing
                 joined = self.world.all_gather(
                     flat.to(self.world.device, dtype, copy=flat.is_inference()),
                     "shard",

@@ -60,6 +60,7 @@ class Read:
                 store.world.attached(Schedule).enter_backward(group)
         else:
             group, number = Group(store.name, [source], lone=True), 0
+            store.world.attached(Schedule).reduction.expect_strays()
         self.group, self.number = group, number
         gathered, self.slices = slice_from(group, number, self.rounded_to), group.slices()
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.comm.world import World
+from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.comm.world import Counts, World
 from shardtrain.tensor.bucket import Bucket
 from shardtrain.tensor.group import Group
 from shardtrain.tensor.ledger import Ledger
@@ -33,6 +34,16 @@ class Reduction:
         self._under_way: list[Generator[None, None, None]] = []
         self._arrivals: list[_Arrival] = []
         self._had_none: set[int] = set()
+        self._has_deferred = False
+        self._strays_possible = True
+        self._strays_seen = False
+
+    def expect_strays(self) -> None:
+        """In the next backward, some rank's gradients may come around their unit."""
+        self._strays_possible = True
+
+    def start_model(self, dtype: torch.dtype) -> None:
+        self.dtype, self._strays_possible, self._strays_seen = dtype, True, False
 
     def receive(self, group: Group, number: int, gradient: Tensor) -> None:
         """Take this rank's gradient of one slice."""
@@ -102,6 +113,8 @@ class Reduction:
 
     def flush(self) -> None:
         """Reduce what has been deferred."""
+        if not self._has_deferred:
+            return
         defer, self.defer = self.defer, False
         try:
             self.finish()
@@ -112,6 +125,8 @@ class Reduction:
         """Complete every `.grad`. All ranks call this at the end of a backward."""
         self._world.attached(Ledger).check()
         used = self._settle(sweep=not self.defer)
+        self._has_deferred = self.defer
+        self._strays_possible &= self.defer
         for parameter, _ in self._arrivals:
             if id(parameter) in self._had_none and id(parameter) not in used:
                 parameter.sharded_grad = None
@@ -122,12 +137,20 @@ class Reduction:
                     hook(parameter)
 
     def _settle(self, sweep: bool) -> dict[int, Sharded]:
+        """Which parameters some rank has used. A rank that has used all need not wait to hear."""
+        arrivals = self._arrivals
+        own: Counts = {n: 1 for n, arrival in enumerate(arrivals) if not arrival.used_here}
+        if sweep and self._waiting:
+            own = {**own, "strays": 1}
+        exchange = self._world.attached(StepExchange).start(own, "finishing a backward")
         while self._under_way:
             self._advance()
-        flags = [sweep and bool(self._waiting), *(arrival.used_here for arrival in self._arrivals)]
-        left_over, *used = self._world.any_rank(flags, "finishing a backward")
-        if not left_over:
-            return {id(p): p for (p, _), flag in zip(self._arrivals, used, strict=True) if flag}
+        # A stray that nothing announced leaves its rank alone in the next event, which is an error.
+        must_hear = own or (sweep and (self._strays_possible or self._strays_seen))
+        totals, ranks = exchange.wait() if must_hear else {}, self._world.mesh.size()
+        if not totals.get("strays"):
+            return {id(p): p for n, (p, _) in enumerate(arrivals) if totals.get(n, 0) < ranks}
+        self._strays_seen = True
         # These came around their unit: through a hook, or a user's autograd.Function outside it.
         lone = [group for group in self._waiting.values() if group.lone]
         mine = [group.serial for group in self._waiting.values() if not group.lone]

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from shardtrain import _torch
+from shardtrain.comm.tags import Entering
 from shardtrain.comm.world import World
 from shardtrain.tensor.group import Group
 from shardtrain.tensor.reduction import Reduction
@@ -56,7 +57,7 @@ class Schedule:
         if not self.running:
             self.reset()
         if group is not self._last or group not in self._held:
-            self.world.agree(f"entering {group.name}")
+            self.world.agree(Entering(f"entering {group.name}"))
         if group is not self._last:
             if self._last is not None:
                 self._last.after = group
@@ -89,7 +90,7 @@ class Schedule:
         for depth, member in enumerate(chain, 1):
             # One at a time: not every rank uses an outer unit's weights before an inner one's.
             if member is group or member not in self._entered:
-                self.world.agree(f"entering the backward of {member.name}")
+                self.world.agree(Entering(f"entering the backward of {member.name}"))
                 self._entered.add(member)
                 self._kept.discard(member)
                 self._hold([*self.running, *chain[:depth], member.before], spare=chain)
@@ -110,6 +111,8 @@ class Schedule:
         # A backward inside this one, as reentrant checkpointing makes, ends with it.
         if not self._backward_open:
             self._backward_open = True
+            if self._any_pinned() or not _torch.accumulates_everywhere():
+                self.reduction.expect_strays()
             if self._last is not None:
                 self._kept.add(self._last)  # still whole, and next after the root's last layers
             self._drop_visits()
@@ -150,6 +153,7 @@ class Schedule:
         self.release_idle()
 
     def pin(self, group: Group) -> None:
+        self.reduction.expect_strays()
         group.pins += 1
         group.fetch()
         if group not in self._held:

@@ -20,7 +20,7 @@ from shardtrain.dryrun import places
 from shardtrain.dryrun.arguments import mapped, tensors_among
 from shardtrain.dryrun.capacity.ledger import Ledger
 from shardtrain.dryrun.capacity.shapes import Form, Shapes
-from shardtrain.dryrun.job import patched
+from shardtrain.strategy.patching import patched
 from shardtrain.tensor.bucket import Bucket
 from shardtrain.tensor.group import Group
 

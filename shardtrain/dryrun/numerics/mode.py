@@ -14,10 +14,10 @@ from shardtrain._torch import LocalTensor
 from shardtrain.comm.world import World
 from shardtrain.dryrun import places
 from shardtrain.dryrun.arguments import mapped, tensors_among
-from shardtrain.dryrun.job import patched
 from shardtrain.dryrun.numerics.collectives import MISSING
 from shardtrain.dryrun.numerics.room import Room
 from shardtrain.dryrun.numerics.shadows import Shadows
+from shardtrain.strategy.patching import patched
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)

@@ -16,7 +16,7 @@ from shardtrain.comm.simulated import simulate
 from shardtrain.dryrun import places
 from shardtrain.dryrun.batches import with_tensors
 from shardtrain.dryrun.feed import Batches, Reader
-from shardtrain.dryrun.job import Job, patched
+from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics.mode import EveryRank, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.numerics.reference import Unsharded
@@ -24,6 +24,7 @@ from shardtrain.dryrun.numerics.runs import Bench, Ranks, Run
 from shardtrain.dryrun.numerics.serving import Server
 from shardtrain.dryrun.playing import Playing, one_rank_of
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy.patching import patched
 from shardtrain.strategy.strategy import ShardedStrategy
 
 _SIGNS_OF_THE_SIMULATOR = (

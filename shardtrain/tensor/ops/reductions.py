@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.tags import LoneRead
 from shardtrain.plan.mesh import Position
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import stays_sharded
@@ -47,7 +48,8 @@ def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
 
     what = stores[0].name if len(stores) == 1 else f"{len(stores)} tensors"
     own = world.each(partials, [store.local for store in stores])
-    everyones = world.all_gather(own, "model", f"taking the {reducer.name} of {what}").wait()
+    doing = LoneRead(f"taking the {reducer.name} of {what}")
+    everyones = world.all_gather(own, "model", doing).wait()
     return reducer.of_ranks(everyones.view(-1, len(stores))).to(first.device)
 
 
@@ -151,7 +153,7 @@ def _compare(func: Function, args: Args, kwargs: Kwargs) -> Any:
     else:
         values = [whole_value(t) if isinstance(t, Sharded) else t for t in (first, second)]
     differs = world.each(lambda at, one, other: not func(one, other, *rest, **options), *values)
-    return not world.any_rank([differs], f"comparing {stores[0].name}")[0]
+    return not world.any_rank([differs], LoneRead(f"comparing {stores[0].name}"))[0]
 
 
 @register(_torch.unscale_and_check)

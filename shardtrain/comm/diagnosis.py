@@ -1,0 +1,96 @@
+"""What a stalled rank can tell of itself, and the error that all ranks' answers make."""
+
+import linecache
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from sysconfig import get_path
+from types import FrameType
+
+from shardtrain import _torch
+from shardtrain.comm import tags
+
+_FRAMEWORKS = {"shardtrain", "torch", "lightning", "lightning_utilities"}
+_INSTALLED = (get_path("purelib"), get_path("platlib"))
+# Where a rank is, and the event at which it parted from the others.
+Answer = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Why the job cannot go on. With `count`, the ranks of `axis` differ at that event."""
+
+    heading: str
+    cure: str | None = None
+    axis: str = "world"
+    count: int | None = None
+    ranks: Sequence[int] | None = None  # those that it concerns, if not all
+
+    def verdict(self, answers: Mapping[Answer, list[int]]) -> str:
+        ordered = sorted((sorted(ranks), place) for (place, _), ranks in answers.items())
+        lines = [f"  {_name_ranks(ranks)}: {place}" for ranks, place in ordered]
+        cure = self.cure or tags.cure_for(event for _, event in answers)
+        return "\n".join([f"{self.heading}:", *lines, cure])
+
+
+def answer(finding: Finding, history: Sequence[tuple[int, str]], thread: int) -> Answer:
+    count, last = history[-1] if history else (0, "starting")
+    if finding.count == count:
+        return f"{last}, at {_place(thread)}", last
+    if finding.count in (events := dict(history)):
+        return events[finding.count], events[finding.count]
+    collective = _collective_of(thread)
+    return f"{f'in {collective} ' if collective else ''}at {_place(thread)}, last {last}", ""
+
+
+def collectives_started(thread: int) -> dict[str, int]:
+    """For each process group in which the thread may be waiting, how many this rank has begun.
+
+    Gloo blocks where it is called. NCCL blocks later, wherever the host waits for the device.
+    """
+    frame = sys._current_frames().get(thread)
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    in_gloo = ".wait(" in line or _collective_of(thread) is not None
+    return _torch.collectives_started(("nccl", "gloo") if in_gloo else ("nccl",))
+
+
+def _stack(thread: int) -> list[tuple[FrameType, int]]:
+    frame = sys._current_frames().get(thread)
+    return list(traceback.walk_stack(frame)) if frame else []
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _collective_of(thread: int) -> str | None:
+    names = [
+        frame.f_code.co_name
+        for frame, _ in _stack(thread)
+        if _module(frame) == "torch.distributed.distributed_c10d"
+    ]
+    return f"torch.distributed.{names[-1]}" if names else None
+
+
+def _place(thread: int) -> str:
+    """The innermost line of the user's own code, and that of the library which it has called."""
+    library = None
+    for frame, line in _stack(thread):
+        package, code = _module(frame).partition(".")[0], frame.f_code
+        if package == "lightning" and code.co_name == "_run":
+            break  # the line that called the Trainer would say nothing
+        if package in _FRAMEWORKS or package in sys.stdlib_module_names:
+            continue
+        if code.co_filename.startswith(_INSTALLED):
+            library = f"{_module(frame)}:{line} in {code.co_name}"
+        else:
+            own = f"{PurePath(code.co_filename).name}:{line} in {code.co_name}"
+            return f"{own}, through {library}" if library else own
+    return library or "Lightning's loop"
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + more
