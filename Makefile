@@ -4,13 +4,19 @@ CONSTRAINTS ?= constraints.txt
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-torch bench lint install
+.PHONY: demo test test-native test-stand-in test-slow test-torch gpu-check bench lint install
 
 demo: install  ## Train the small GPT; ARGS="..." adds overrides
 	$(BIN)/python train.py strategy=sharded $(ARGS)
 
 test: install  ## The tests, less the slow ones; ARGS="..." goes to pytest
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-native: install  ## Those with real ranks again, on the collectives that NCCL gets
+	$(BIN)/python -m pytest -m "not slow" --ranks=native $(ARGS)
+
+test-stand-in: install  ## And on a stand-in for CUDA and NCCL, which needs g++ and torch's CPU build
+	$(BIN)/python -m pytest -m "not slow" --ranks=stand-in $(ARGS)
 
 test-slow: install  ## The others: real launchers, installs and pretrained models
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -20,6 +26,9 @@ test-torch:  ## `make test` on another torch, in an environment of its own: TORC
 	mkdir -p .venv-torch-$(TORCH)
 	echo "torch==$(TORCH)" > .venv-torch-$(TORCH)/constraints.txt
 	$(MAKE) test VENV=.venv-torch-$(TORCH) CONSTRAINTS=.venv-torch-$(TORCH)/constraints.txt
+
+gpu-check:  ## On a machine with cards. It installs nothing, and writes gpu-check.md.
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 bench: install  ## Every figure in docs/performance.md; DEVICE=cuda uses the cards
 	for name in speed host memory checkpoints; do \

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shardtrain import ShardedStrategy
@@ -66,9 +66,12 @@ class FullySharded(Llama):
 
     def configure_model(self):
         mesh, blocks = self.device_mesh["data_parallel"], list(self.net.model.layers)
+        options = {"mesh": mesh}
+        if self.trainer.precision == "bf16-mixed":
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         for block in blocks:
-            fully_shard(block, mesh=mesh, reshard_after_forward=block is not blocks[-1])
-        fully_shard(self.net, mesh=mesh, reshard_after_forward=False)
+            fully_shard(block, **options, reshard_after_forward=block is not blocks[-1])
+        fully_shard(self.net, **options, reshard_after_forward=False)
         for block, following in pairwise(blocks) if self.prefetch else ():
             block.set_modules_to_forward_prefetch([following])
             following.set_modules_to_backward_prefetch([block])

@@ -1,13 +1,46 @@
+import os
+import tempfile
+
 import pytest
 import torch
 
-from tests.ranks import Ranks
+from tests.ranks import KINDS, Ranks
+from tests.stand_in import build
 
 torch.set_num_threads(1)  # as on the test ranks: kernels round differently with more
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--ranks",
+        choices=KINDS,
+        default="gloo",
+        help="what real ranks run on; any but gloo leaves out the tests that have none",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--ranks") == "stand-in":
+        folder = tempfile.TemporaryDirectory(prefix="stand-in-")
+        config.add_cleanup(folder.cleanup)
+        os.environ.update(build.variables(folder.name, cards=16))
+
+
+def pytest_collection_modifyitems(config, items):
+    kind = config.getoption("--ranks")
+    config.hook.pytest_deselected(items=[item for item in items if kind not in _kinds(item)])
+    items[:] = [item for item in items if kind in _kinds(item)]
+
+
+def _kinds(item):
+    """A test with real ranks runs on every kind, unless it is marked."""
+    if mark := item.get_closest_marker("ranks"):
+        return mark.args
+    return KINDS if "ranks" in item.fixturenames else KINDS[:1]
+
+
 @pytest.fixture(scope="session")
-def ranks():
-    pools = Ranks()
+def ranks(pytestconfig):
+    pools = Ranks(pytestconfig.getoption("--ranks"))
     yield pools
     pools.close()

@@ -1,19 +1,34 @@
-"""Real Gloo ranks that many tests share, since starting torch costs more than most tests do."""
+"""Real ranks that many tests share, since starting torch costs more than most tests do."""
 
+import io
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
+# CPU ranks with the collectives that suit Gloo, or with those that NCCL gets; then CUDA ranks.
+KINDS = ("gloo", "native", "stand-in", "gpu")
+ON_CUDA = KINDS[2:]
+on_cpu_ranks = pytest.mark.ranks(*KINDS[:2])
+on_stand_in = pytest.mark.ranks("stand-in")
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
+
+
+def expect_a_stuck_collective():
+    """Call this on a rank. The stand-in then lets its host go on past one soon, as NCCL does."""
+    if nccl := sys.modules.get("tests.stand_in.nccl"):
+        nccl.patience = 1
 
 
 class RankError(AssertionError):
@@ -23,24 +38,26 @@ class RankError(AssertionError):
 class Ranks:
     """`ranks(3, function, *args)` lists what a module-level function returns on three ranks.
 
-    The default process group is up, and Lightning takes the ranks as already launched.
+    The default process group is up, and Lightning takes the ranks as already launched. `kind` is
+    one of KINDS.
     """
 
-    def __init__(self):
+    def __init__(self, kind="gloo"):
+        self.kind = kind
         self._pools = {}
 
     def __call__(self, size, function, *args, timeout=120, **kwargs):
         if size not in self._pools:
-            self._pools[size] = _Pool(size)
+            self._pools[size] = _Pool(size, self.kind)
         try:
             return self._pools[size].run((function, args, kwargs), timeout)
         except BaseException:
             self._pools.pop(size).close()
             raise
 
-    def alone(self, size, function, *args, timeout=120, backend="gloo", **kwargs):
+    def alone(self, size, function, *args, timeout=120, kind=None, **kwargs):
         """On processes of its own, for a test that ruins its process groups."""
-        pool = _Pool(size, backend)
+        pool = _Pool(size, kind or self.kind)
         try:
             return pool.run((function, args, kwargs), timeout)
         finally:
@@ -52,13 +69,15 @@ class Ranks:
 
 
 class _Pool:
-    def __init__(self, size, backend="gloo"):
+    def __init__(self, size, kind):
+        if kind == "gpu" and size > torch.cuda.device_count():
+            pytest.skip(f"needs {size} cards")
         self._folder = tempfile.TemporaryDirectory()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (backend, rank, size, self._store.port, self._folder.name, theirs)
+            arguments = (kind, rank, size, self._store.port, self._folder.name, theirs)
             self._processes.append(_context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             theirs.close()
@@ -90,9 +109,31 @@ class _Pool:
         self._folder.cleanup()
 
 
-def _serve(backend, rank, size, port, folder, pipe):
+class _OnHost(pickle.Pickler):
+    """The test's own process uses no card."""
+
+    @classmethod
+    def dumps(cls, value):
+        cls(stream := io.BytesIO()).dump(value)
+        return stream.getvalue()
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _serve(kind, rank, size, port, folder, pipe):
     from lightning.pytorch.utilities import rank_zero_only
 
+    from shardtrain.comm import algorithms, real
+
+    if kind == "native":
+        real.Pairwise = algorithms.NativeOnGloo
+    if kind in ON_CUDA:
+        torch.cuda.set_device(rank)
+        torch.backends.cudnn.allow_tf32 = False
+    backend = "nccl" if kind in ON_CUDA else "gloo"
     os.chdir(folder)
     os.environ.update(
         LOCAL_RANK=str(rank), NODE_RANK="0", WORLD_SIZE=str(size), OMP_NUM_THREADS="1"
@@ -111,7 +152,7 @@ def _serve(backend, rank, size, port, folder, pipe):
         environment = dict(os.environ)
         try:
             function, args, kwargs = pickle.loads(message)
-            reply = pickle.dumps((True, function(*args, **kwargs)))
+            reply = _OnHost.dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         os.environ.clear()

@@ -41,17 +41,21 @@ def batches(make_batch, count=3, data_rank=None):
         return DataLoader([make_batch() for _ in range(count)], batch_size=None)
 
 
+def own_device():
+    """Where this rank computes."""
+    on_cuda = dist.get_backend() == "nccl"
+    return torch.device("cuda", dist.get_rank()) if on_cuda else torch.device("cpu")
+
+
 def world_of(sharding=None):
-    return join_world(
-        load_config(sharding).resolve_mesh(dist.get_world_size()), torch.device("cpu")
-    )
+    return join_world(load_config(sharding).resolve_mesh(dist.get_world_size()), own_device())
 
 
 def quiet_trainer(strategy, **arguments):
     if strategy is None or isinstance(strategy, dict):
         strategy = ShardedStrategy(strategy)
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": own_device().type,
         "devices": dist.get_world_size(),
         "max_epochs": 1,
         "logger": False,
@@ -77,7 +81,7 @@ def train(make_module, make_batch, strategy, *, steps=3, tensor=1, **arguments):
 def ddp_state(make_module, make_batch, **arguments):
     """Rank 0's state. Repeating each batch on tensor peers leaves the average alone."""
     module = train(make_module, make_batch, DDPStrategy(find_unused_parameters=True), **arguments)
-    state = [module.state_dict()]
+    state = [{name: value.cpu() for name, value in module.state_dict().items()}]
     dist.broadcast_object_list(state)
     return state[0]
 

@@ -22,6 +22,7 @@ from shardtrain.plan.config import load_config
 from shardtrain.tensor.sharded import Sharded
 from tests import models
 from tests.checkpoint.support import Job, assert_close, fit, stored_weights, unsharded
+from tests.ranks import on_cpu_ranks
 from tests.simulation import shard
 from tests.training import Task, batches, quiet_trainer
 
@@ -196,6 +197,7 @@ def load_into_fsdp2(path):
     return {n: v.full_tensor() if v.ndim else v for n, v in state["state_dict"].items()}
 
 
+@on_cpu_ranks
 def test_plain_dcp_and_fsdp2_read_the_weights(ranks, tmp_path):
     path = tmp_path / "a.ckpt"
     expected = ranks(3, fit, 2, {"rules": PLACED}, save_to=path)[0]

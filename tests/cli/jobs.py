@@ -29,13 +29,13 @@ class Regression(L.LightningModule):
 
 
 class Points(L.LightningDataModule):
-    def __init__(self, count=8):
+    def __init__(self, count=8, num_workers=0):
         super().__init__()
-        self.count = count
+        self.count, self.num_workers = count, num_workers
 
     def train_dataloader(self):
         points = torch.randn(self.count, 3, generator=torch.Generator().manual_seed(0))
-        return torch.utils.data.DataLoader(points, batch_size=2)
+        return torch.utils.data.DataLoader(points, batch_size=2, num_workers=self.num_workers)
 
 
 class SelfFeeding(Regression):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from tests.stand_in import build
+
 ROOT = Path(__file__).parents[2]
 TINY = [
     "model.width=16",
@@ -39,7 +41,7 @@ def environment(folder, **extra):
     env.setdefault("HF_HOME", str(Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")))
     return env | {
         "PYTHON": sys.executable,
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": env["PYTHONPATH"] if build.LIBRARY in env else str(ROOT),
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "XDG_CACHE_HOME": str(folder / ".cache"),
@@ -96,7 +98,7 @@ def checkpoint(run_dir):
         from shardtrain import export
 
         export(path, path := run_dir / "exported.ckpt")
-    return torch.load(path, weights_only=True)
+    return torch.load(path, "cpu", weights_only=True)
 
 
 def weights(run_dir):

@@ -1,8 +1,5 @@
 """Each test has ranks of its own, and fails if they do not answer in time."""
 
-import os
-import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +9,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from shardtrain import ShardedStrategy, ShardingError
+from tests.cli.support import started
 from tests.models import Stack, squared, vectors
+from tests.ranks import expect_a_stuck_collective
 from tests.strategy.test_peers import Stream
 from tests.training import Task, batches, quiet_trainer
 
@@ -28,6 +27,8 @@ def enter_different_units(step, collectives):
     class Branching(Task):
         def training_step(self, x, batch_idx):
             first, second, third = self.net.blocks  # of equal shapes
+            if batch_idx == step:
+                expect_a_stuck_collective()
             if batch_idx == step and dist.get_rank() == 1:
                 second, third = third, second
             self.steps_begun = batch_idx
@@ -111,21 +112,37 @@ trainer.fit(Failing(), torch.utils.data.DataLoader(torch.ones(20, 4)))
 """
 
 
+def output_of_failing(folder, *arguments):
+    """Returns once every rank has closed it."""
+    with started([sys.executable, *arguments], folder) as job:
+        output = "".join(job.communicate(timeout=120))
+    assert job.returncode != 0
+    return output
+
+
+KILLED_EARLY = """
+import os, signal, lightning.pytorch as pl, shardtrain
+
+class Dying(shardtrain.ShardedStrategy):
+    def setup_environment(self):
+        if self.local_rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().setup_environment()
+
+from tests.cli.jobs import SelfFeeding
+pl.Trainer(strategy=Dying(), accelerator="cpu", devices=2, barebones=True).fit(SelfFeeding())
+"""
+
+
+def test_rank_1_ends_when_rank_0_is_killed_before_they_have_met(tmp_path):
+    (tmp_path / "job.py").write_text(KILLED_EARLY)
+    assert "Rank 1 stops. Rank 0 ended during start-up." in output_of_failing(tmp_path, "job.py")
+
+
 @pytest.mark.parametrize("case", ["1 raise waiting", "0 kill stuck"])
 def test_when_one_rank_fails_all_end(tmp_path, case):
     (tmp_path / "job.py").write_text(SCRIPT)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "job.py", *case.split()]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(
-        command, cwd=tmp_path, env=environment, start_new_session=True, **pipes
-    ) as job:
-        try:
-            output = job.communicate(timeout=120)[0]  # ends when every rank has closed the pipe
-        except subprocess.TimeoutExpired:
-            os.killpg(job.pid, signal.SIGKILL)
-            raise
-    assert job.returncode != 0
+    output = output_of_failing(tmp_path, "job.py", *case.split())
     assert output.count("pid ") == 2
     if "raise" in case:
         first = output.split("Traceback")[1]

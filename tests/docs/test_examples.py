@@ -18,6 +18,7 @@ from tests.cli.jobs import Points, SelfFeeding
 from tests.cli.support import train
 from tests.docs.pages import FENCED, PAGES, blocks
 from tests.dryrun.support import loader
+from tests.ranks import on_cpu_ranks
 from tests.training import Task, quiet_trainer
 
 
@@ -93,6 +94,7 @@ def on_a_sharded_model(text):
         for text in block.values
     ],
 )
+@on_cpu_ranks
 def test_python_runs(ranks, tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     Path("sharding.yaml").write_text("mesh: {replicate: 2}")

@@ -11,6 +11,7 @@ from torch import nn
 from tests import models
 from tests.dryrun.measuring import adamw, bert, capacity, gpt, llama, predicted_and_real, tokens
 from tests.dryrun.support import SPLIT_MLP, Stepping, block_with, doubts, facts, loader, stack
+from tests.ranks import on_cpu_ranks
 from tests.training import Task
 
 
@@ -24,6 +25,7 @@ from tests.training import Task
     ],
     ids=["gpt accumulating", "llama split and recomputed", "bert uneven", "gpt bf16"],
 )
+@on_cpu_ranks
 def test_predictions_match_real_ranks(ranks, make_module, sharding, arguments):
     # On some CPUs oneDNN's bf16 kernels take workspaces, which a prediction says it leaves out.
     arguments = {**arguments, "onednn": "precision" not in arguments}

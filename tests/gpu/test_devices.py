@@ -13,17 +13,19 @@ from tests.gpu.cards import CARDS, on_gpu
 from tests.habits import HABITS
 from tests.models import CASES, tokens, vectors
 from tests.strategy.test_layouts import mixed, preset, recommender, stack
+from tests.strategy.test_recompute import Boxed, noisy
 from tests.training import batches, noting, quiet_trainer
 
-# Backend, and each rank's device.
+# The kind of ranks, and each one's device.
 SETUPS = [
     pytest.param("gloo", ["cpu", "cpu"], id="cpu"),
-    pytest.param("nccl", ["cuda:0"], id="nccl, one rank", marks=on_gpu),
+    pytest.param("gpu", ["cuda:0"], id="nccl, one rank", marks=on_gpu),
     pytest.param("gloo", ["cuda:0", "cuda:0"], id="gloo, sharing a card", marks=on_gpu),
 ]
 if CARDS > 1:
     every_card = [f"cuda:{card}" for card in range(CARDS)]
-    SETUPS.append(pytest.param("nccl", every_card, id="nccl, every card", marks=on_gpu))
+    SETUPS.append(pytest.param("gpu", every_card, id="nccl, every card", marks=on_gpu))
+pytestmark = pytest.mark.ranks("gloo")  # they choose their own
 
 
 def jobs(size, device):
@@ -38,6 +40,7 @@ def jobs(size, device):
     yield CASES["lstm"].module, tokens, {}, {}
     for name in ("OwnAutogradFunction", "EachRankUsesOtherWeights", "GradientPenaltyOnWeights"):
         yield HABITS[name][0], vectors, {}, {}
+    yield noisy(Boxed), vectors, {"activation_checkpointing": True}, {}
     if size > 1:
         yield stack, vectors, mixed(mesh), {}
         yield *recommender(mesh), {}
@@ -71,9 +74,9 @@ def everything_equals_ddp(devices):
             if dist.get_rank() == 0:
                 # Kernels that add in any order can flip a bf16 rounding.
                 atol = 1e-3 if "precision" in arguments and devices[0].type == "cuda" else 1e-5
-                torch.testing.assert_close(state, modules[0].state_dict(), rtol=0, atol=atol)
+                torch.testing.assert_close(state, modules[0].cpu().state_dict(), rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize(("backend", "devices"), SETUPS)
-def test_training_and_checkpoints_equal_ddp(ranks, backend, devices):
-    ranks.alone(len(devices), everything_equals_ddp, devices, backend=backend, timeout=280)
+@pytest.mark.parametrize(("kind", "devices"), SETUPS)
+def test_training_and_checkpoints_equal_ddp(ranks, kind, devices):
+    ranks.alone(len(devices), everything_equals_ddp, devices, kind=kind, timeout=280)

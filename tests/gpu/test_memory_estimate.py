@@ -17,6 +17,7 @@ from tests.gpu.cards import on_gpu
 from tests.training import Task, quiet_trainer
 
 RANKS = 8
+pytestmark = pytest.mark.ranks("gloo")  # it makes a process group of its own
 
 
 class AllocatorPeak(pl.Callback):

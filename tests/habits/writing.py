@@ -20,7 +20,9 @@ class StatisticsAsParameters(Block):
         self.variance = nn.Parameter(torch.ones(6), requires_grad=False)
 
     def forward(self, x):
-        F.batch_norm(torch.arange(24.0).view(4, 6), self.mean, self.variance, training=True)
+        F.batch_norm(
+            torch.arange(24.0, device=x.device).view(4, 6), self.mean, self.variance, training=True
+        )
         return super().forward(x)
 
 

@@ -39,6 +39,9 @@ KillWait=120
 ReturnToService=2
 NodeName=node0 NodeAddr=127.0.0.1 CPUs=2
 PartitionName=all Nodes=node0 Default=YES State=UP
+GresTypes=gpu
+NodeName=absent NodeAddr=127.0.0.1 Port=6819 CPUs=64 Gres=gpu:8 State=DOWN
+PartitionName=cards Nodes=absent State=UP
 """
 SUBMIT = [LAUNCH / "slurm.sh", "--parsable", "--", *JOB, "trainer.devices=2", "check.stages=[plan]"]
 
@@ -117,6 +120,18 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, tmp_path):
     cluster.run("scancel", job)
     assert cluster.outcome(job) == ("CANCELLED", 0), cluster.logs()
     assert checkpoint(tmp_path / "run")["global_step"] == 4, cluster.logs()
+
+
+def test_a_job_asks_for_its_cards_and_for_cores_for_its_loader_workers(cluster):
+    def asked(*options):
+        data = ["data._target_=tests.cli.jobs.Points", "data.num_workers=3"]
+        submit = [LAUNCH / "slurm.sh", "--skip-check", "--parsable", "--partition=cards", *options]
+        job = ["--", *data, "trainer.accelerator=cuda", "trainer.devices=8"]
+        found = cluster.job(cluster.run(*submit, *job).stdout.split()[-1])
+        return int(found["NumCPUs"].partition("-")[0]), found["TresPerNode"].endswith("gpu:8")
+
+    assert asked() == (8 * 5, True)
+    assert asked("-c", "7") == (8 * 7, True)
 
 
 def test_a_job_that_fails_its_dry_run_is_not_submitted(cluster):

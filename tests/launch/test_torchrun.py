@@ -14,8 +14,8 @@ ADDRESSES = {"node0": "192.0.2.1", "node1": "192.0.2.2"}
 @pytest.fixture
 def nodes(tmp_path):
     hosts_file = tmp_path / "hosts"
-    lines = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
-    hosts_file.write_text("\n".join(lines) + "\n")
+    # The second's name means its loopback address, by which Gloo would go if left to itself.
+    hosts_file.write_text(f"127.0.0.1 localhost node1\n{ADDRESSES['node0']} node0\n")
     with contextlib.ExitStack() as stack:
         nodes = [stack.enter_context(host(name, hosts_file)) for name in ADDRESSES]
         ends = [["name", "eth0", "netns", node.pid] for node in nodes]
@@ -28,7 +28,7 @@ def nodes(tmp_path):
 
 def on_both(nodes, folder, arguments, status=0):
     """`arguments(node_rank)` are given to torchrun.sh on each node."""
-    env = environment(folder, GLOO_SOCKET_IFNAME="eth0")
+    env = environment(folder)
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, node in enumerate(nodes):

@@ -12,11 +12,14 @@ from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
 from tests.habits.reading import OwnAutogradFunction
 from tests.memory import LiveBytes
 from tests.models import Block, Stack, squared
+from tests.ranks import on_cpu_ranks
 from tests.simulation import shard
 from tests.training import Task, world_of
 
 DEPTH, WIDTH = 12, 200
 UNIT = 2 * WIDTH * WIDTH * 4
+
+pytestmark = on_cpu_ranks
 
 
 class Transposing(Block):
@@ -109,7 +112,8 @@ GATHER, REDUCE = ("all_gather", "shard"), ("reduce_scatter", "shard")
 )
 def test_collectives_are_per_unit(ranks, sharding, gathers):
     """Five blocks and the root. The root and the last block are whole when backward starts."""
-    assert ranks(2, collectives_per_step, sharding)[0][0] == {GATHER: gathers, REDUCE: 6}
+    expected = {GATHER: gathers, REDUCE: 6, ("host_exchange", "world"): 1}
+    assert ranks(2, collectives_per_step, sharding)[0][0] == expected
 
 
 def test_frozen_weights_cause_no_gradient_traffic(ranks):

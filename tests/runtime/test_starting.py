@@ -166,7 +166,7 @@ def start_awkward():
     module = deferred_task(lambda: Awkward(dist.get_rank()))
     start(module)
     assert_equal(full_state_dict(module.net), expected.state_dict())
-    assert_equal(module.net.noise, expected.noise)
+    assert_equal(module.net.noise.cpu(), expected.noise)
     assert type(module.net.mask) is torch.Tensor
     assert module.net.mask.tolist() == [1, 2, 3]
     assert module.net.listed[0] is module.net.copied

@@ -60,7 +60,7 @@ class KeepsItsOwnGradients(Plain):
 class DropsItsOwnWeights(Plain):
     class block(Block):
         def forward(self, x):
-            self.up.weight.data.mul_(torch.rand(10, 6) > 0.3)
+            self.up.weight.data.mul_(torch.rand(10, 6, device=x.device) > 0.3)
             return super().forward(x)
 
 

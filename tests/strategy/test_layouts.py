@@ -12,8 +12,9 @@ from torch import nn
 
 from tests import models
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
+from tests.ranks import on_cpu_ranks
 from tests.simulation import assert_simulation_equals_unsharded, shard
-from tests.training import Task, assert_equals_ddp, train, world_of
+from tests.training import Task, assert_equals_ddp, own_device, train, world_of
 
 MLP = {
     "in": {"match": "*.up", "parallel": "colwise"},
@@ -142,7 +143,7 @@ def all_reduces_per_step(layers):
     shard(net, sharding, world)
     torch.manual_seed(0)
     counts = [world.calls["all_reduce", "tensor"]]
-    loss = labelled_loss(net, tokens())
+    loss = labelled_loss(net, tokens().to(own_device()))
     counts.append(world.calls["all_reduce", "tensor"])
     loss.backward()
     return counts[1] - counts[0], world.calls["all_reduce", "tensor"] - counts[1]
@@ -182,7 +183,7 @@ class Recommender(nn.Module):
     def forward(self, ids):
         items = self.items(ids)
         weights = self.attention(items).flatten()
-        bags = self.weighted(ids.flatten(), torch.tensor([0, 3, 3, 11, 20]), weights)
+        bags = self.weighted(ids.flatten(), ids.new_tensor([0, 3, 3, 11, 20]), weights)
         return self.tower(items.sum(1) + self.history(ids) + bags + self.items(ids[:, 0]))
 
 
@@ -226,9 +227,9 @@ def lookup_traffic(rows):
     world, module = world_of(sharding), module()
     shard(module, sharding, world)
     before = world.bytes.total()
-    module.training_step(batch(), 0).backward()
+    module.training_step(batch().to(own_device()), 0).backward()
     with pytest.raises(IndexError, match=f"has {rows} rows"):
-        module.net.items(torch.tensor([rows]))
+        module.net.items(torch.tensor([rows], device=own_device()))
     return world.bytes.total() - before
 
 
@@ -256,6 +257,7 @@ def logits_differ_by(name, sharding):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {"mesh": {"tensor": 3}}),
     ],
 )
+@on_cpu_ranks
 def test_pretrained_models_give_their_unsharded_logits(ranks, name, sharding):
     hf.AutoModelForCausalLM.from_pretrained(name)  # one download, not one per rank
     assert (

@@ -22,6 +22,7 @@ from tests.training import (
     assert_equals_ddp,
     batches,
     ddp_state,
+    own_device,
     quiet_trainer,
     train,
     world_of,
@@ -159,7 +160,7 @@ def test_weights_stepped_between_forward_and_backward_raise_as_in_torch(ranks):
 def unequal_evaluation_works():
     class Counting(Task):
         def validation_step(self, batch, batch_idx):
-            self.losses.append(squared(self.net, batch))
+            self.losses.append(squared(self.net, batch).cpu())
 
     module, data = Counting(Stack(), squared), batches(vectors, 2 * dist.get_rank())
     module.losses = []
@@ -191,7 +192,7 @@ def test_predicting_needs_no_equal_numbers_of_batches(ranks):
 def evaluation_in_inference_mode():
     """Lightning evaluates in this mode on NCCL, but not on Gloo."""
     torch.manual_seed(0)
-    net, x = Stack(), vectors()
+    net, x = Stack().to(own_device()), vectors().to(own_device())
     expected = net(x), net.head.weight.abs().flatten().median()
     shard(net, {"rules": {"head": {"match": "head", "spec": "replicate"}}}, world_of())
     with torch.inference_mode():
@@ -225,6 +226,7 @@ def test_a_network_among_the_hyperparameters_does_not_stop_a_checkpoint(ranks):
 def generation_ends_at_different_lengths():
     torch.manual_seed(0)
     net, prompt = models.llama().eval(), torch.tensor([[3, 4 + dist.get_rank()]])
+    net, prompt = net.to(own_device()), prompt.to(own_device())
     length = 2 + 3 * dist.get_rank()
     options = {"max_new_tokens": length, "min_new_tokens": length, "do_sample": False}
     expected = net.generate(prompt, **options)
@@ -263,7 +265,7 @@ def the_average_is_sharded_and_validated():
     module = train(make, vectors, None, callbacks=[ema], **arguments)
     (result,) = module.trainer.validate(module, data, verbose=False)
     assert result["loss"] == pytest.approx(
-        squared(plain.average, next(iter(data))).item(), abs=1e-6
+        squared(plain.average.cpu(), next(iter(data))).item(), abs=1e-6
     )
     torch.testing.assert_close(full_state_dict(module), trained, rtol=0, atol=1e-5)
     return sum(
@@ -296,7 +298,7 @@ def test_a_checkpoint_during_validation_has_the_trained_weights(ranks):
 
 
 def ties_through_memory_are_refused():
-    net = Stack()
+    net = Stack().to(own_device())
     net.blocks[0].down.weight = torch.nn.Parameter(net.blocks[0].up.weight.T)
     with pytest.raises(ShardingError, match=r"down\.weight and .*up\.weight are two parameters"):
         shard(net, None, world_of())

@@ -11,8 +11,9 @@ from shardtrain import ShardingError, full_state_dict
 from shardtrain.tensor.sharded import Sharded
 from tests import models
 from tests.models import CASES, Block, Stack, labelled_loss, squared, tokens, vectors
+from tests.ranks import on_cpu_ranks
 from tests.strategy.test_layouts import MLP, preset, stack
-from tests.training import Task, assert_equals_ddp, ddp_state, train
+from tests.training import Task, assert_equals_ddp, ddp_state, own_device, train
 
 
 def case_equals_ddp(name, *shardings, **arguments):
@@ -52,7 +53,7 @@ def test_bf16_mixed_rounds_only_what_autocast_would(ranks, name):
 
 class ExactRouter(Block):
     def forward(self, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             scores = self.up(x.float()) + (x.float() @ self.down.weight)
         return x + self.down(scores.softmax(-1))
 
@@ -83,7 +84,7 @@ def test_a_weight_used_outside_autocast_is_exact_and_moments_stay_fp32(ranks):
 class AlsoWithoutAutocast(Task):
     def training_step(self, batch, batch_idx):
         loss = squared(self.net, batch)
-        with torch.autocast("cpu", enabled=batch_idx == 0):
+        with torch.autocast(self.device.type, enabled=batch_idx == 0):
             return loss + squared(self.net, batch * 2)
 
     @torch.no_grad()
@@ -131,8 +132,8 @@ def an_overflow_skips_the_step_everywhere():
 
     states = []
     for run in (ddp_state, lambda *args, **kwargs: full_state_dict(train(*args, None, **kwargs))):
-        scaler = torch.amp.GradScaler("cpu", init_scale=64)
-        plugin = MixedPrecision("16-mixed", "cpu", scaler)
+        scaler = torch.amp.GradScaler(own_device().type, init_scale=64)
+        plugin = MixedPrecision("16-mixed", own_device().type, scaler)
         states.append(
             run(lambda: Task(Stack(), loss), vectors, plugins=[plugin], gradient_clip_val=1.0)
         )
@@ -155,7 +156,9 @@ class Lamb(optim.SGD):
         total = torch.stack([p.grad.norm() for p in parameters]).norm()
         for p in parameters:
             state = self.state[p]
-            state["mean"] = state.get("mean", torch.zeros(p.shape)) * 0.5 + p.grad / total
+            state["mean"] = (
+                state.get("mean", torch.zeros(p.shape, device=p.device)) * 0.5 + p.grad / total
+            )
             p -= 0.05 * state["mean"] * (p.norm() + 0.1) / state["mean"].norm()
         return loss
 
@@ -292,5 +295,6 @@ def test_compiled_units_equal_ddp_under_the_same_names(ranks, sharding):
 
 
 @pytest.mark.slow
+@on_cpu_ranks
 def test_units_compiled_by_inductor_equal_ddp(ranks):
     ranks.alone(2, compiled_equals_ddp, {}, None, timeout=280)

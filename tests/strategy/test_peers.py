@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shardtrain import ShardingError, full_state_dict
 from tests.models import Block, Stack, squared, vectors
+from tests.ranks import expect_a_stuck_collective
 from tests.strategy.test_layouts import MLP
-from tests.training import Task, quiet_trainer, train
+from tests.training import Task, batches, quiet_trainer, train
 
 SHARDING = {"mesh": {"tensor": 2}, "rules": MLP}
 
@@ -92,6 +93,57 @@ def different_batches_are_refused():
 
 def test_peers_with_different_batches_get_an_error(ranks):
     ranks(2, different_batches_are_refused)
+
+
+def a_later_batch_differs(rows):
+    data = list(batches(vectors, 8, data_rank=0))
+    data[5] = data[5][:rows] + 1 if dist.get_rank() else data[5]
+    module = Recorder()
+    expect_a_stuck_collective()
+    with pytest.raises(ShardingError, match="peers got different batches"):
+        quiet_trainer(SHARDING).fit(module, DataLoader(data, None))
+    return len(module.batches)
+
+
+@pytest.mark.parametrize(("rows", "steps_begun"), [(4, 6), (3, 5)])
+def test_a_later_batch_that_differs_is_an_error_in_its_own_step(ranks, rows, steps_begun):
+    assert ranks.alone(2, a_later_batch_differs, rows)[1] == steps_begun
+
+
+class Drawing(Task):
+    """Draws in every step, and on the given ranks also at `when` of steps 4 and 6."""
+
+    def __init__(self, who=(), when=None):
+        super().__init__(Stack(), None)
+        self.who, self.when, self.noises = who, when, []
+
+    def perhaps_draw(self, when, batch_idx):
+        if when == self.when and batch_idx in (4, 6) and dist.get_rank() in self.who:
+            noise()
+
+    def training_step(self, batch, batch_idx):
+        self.noises.append(noise())
+        self.perhaps_draw("inside", batch_idx)
+        return squared(self.net, batch * self.noises[-1].to(self.device) / 3)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.perhaps_draw("between", batch_idx)
+
+
+def noises(who, when, strategy=SHARDING):
+    random.seed(0), np.random.seed(0)
+    return torch.stack(
+        train(lambda: Drawing(who, when), vectors, strategy, tensor=2, steps=9).noises
+    )
+
+
+@pytest.mark.parametrize("when", ["between", "inside"])
+@pytest.mark.parametrize("who", [(0,), (1,), (0, 1)])
+def test_peers_draw_alike_in_every_step_whoever_else_draws(ranks, who, when):
+    first, second = ranks(2, noises, who, when)
+    assert torch.equal(first, second) and len(first.unique(dim=0)) == 9
+    if len(who) == 2:
+        assert torch.equal(first, ranks(2, noises, who, when, "ddp_find_unused_parameters_true")[0])
 
 
 class Dropping(Block):

@@ -6,7 +6,7 @@ from torch import nn
 from shardtrain.tensor.reading import whole_value
 from shardtrain.tensor.sharded import Sharded
 from tests.simulation import shard
-from tests.training import world_of
+from tests.training import own_device, world_of
 
 SHAPE = (5, 7)
 # For three ranks.
@@ -27,7 +27,8 @@ LAYOUTS = {
 
 
 def plain(seed=0, shape=SHAPE):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)) + 0.5
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(seed)) + 0.5
+    return values.to(own_device())
 
 
 def parameter(layout, seed=0):

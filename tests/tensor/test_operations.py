@@ -32,7 +32,7 @@ def parameters_are_sharded_tensors_with_true_metadata(layout):
     for shard in p.local_shards():
         (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
         assert torch.equal(shard.tensor, plain()[row : row + rows, column : column + columns])
-    out = torch.empty(SHAPE) if dist.get_rank() == 0 else None
+    out = torch.empty_like(plain()) if dist.get_rank() == 0 else None
     p.gather(0, out)
     assert out is None or torch.equal(out, plain())
 
@@ -120,7 +120,7 @@ def a_plain_operand_may_differ_between_ranks(layout):
     assert_same(p + replicated(plain(3, (2, 5, 7))), plain() + plain(3, (2, 5, 7)))
     assert_same(p + parameter("uneven", 1).detach(), plain() + plain(1))
     with pytest.raises(RuntimeError, match="size"):
-        p + replicated(torch.ones(3))
+        p + replicated(plain(0, 3))
 
 
 def comparisons_give_one_answer_on_all_ranks(layout):
@@ -158,13 +158,16 @@ def copies_and_casts_stay_sharded(layout):
     p = parameter(layout)
     with torch.no_grad(), Silence():
         assert (
-            p.to(torch.float32) is p and p.cpu() is p and p.contiguous() is p and p.type_as(p) is p
+            p.to(torch.float32) is p
+            and p.to(p.device) is p
+            and p.contiguous() is p
+            and p.type_as(p) is p
         )
         casts = [
-            lambda t: t.to(torch.float64), lambda t: t.to("cpu", torch.half), lambda t: t.double(),
+            lambda t: t.to(torch.float64), lambda t: t.to(p.device, torch.half),
             lambda t: t.to(dtype=torch.bfloat16), lambda t: t.type_as(torch.ones(1).double()),
             lambda t: t.to(torch.ones(1).half()), lambda t: t.to(copy=True), lambda t: t.clone(),
-            lambda t: t.type_as(t.double()), torch.clone, copy.deepcopy,
+            lambda t: t.type_as(t.double()), torch.clone, copy.deepcopy, lambda t: t.double(),
         ]  # fmt: skip
         results, aliases = [cast(p) for cast in casts], [p.data, p.detach()]
         p.mul_(2)
@@ -215,7 +218,7 @@ def writes_land_in_the_shards(layout):
         write(p), write(expected)
         with noting(f"write {number}"):
             assert_same(p, expected.data)
-            assert_same(torch.empty(SHAPE).copy_(p), expected.data)
+            assert_same(torch.empty_like(plain()).copy_(p), expected.data)
         p.copy_(plain()), expected.copy_(plain())
     with torch.enable_grad(), pytest.raises(RuntimeError, match="leaf Variable"):
         p.mul_(2)
@@ -223,8 +226,9 @@ def writes_land_in_the_shards(layout):
         p.data = torch.ones(3)
     with pytest.raises(ShardingError, match="shape"):
         p.t_()
-    with pytest.raises(ValueError, match="read-only"):
-        p.numpy()[0] = 1
+    if p.is_cpu:
+        with pytest.raises(ValueError, match="read-only"):
+            p.numpy()[0] = 1
 
 
 def initialisers_equal_one_draw_of_the_whole_tensor(layout):
@@ -235,7 +239,7 @@ def initialisers_equal_one_draw_of_the_whole_tensor(layout):
         init.zeros_, lambda t: init.constant_(t, 0.3), lambda t: init.sparse_(t, 0.5),
     ):  # fmt: skip
         torch.manual_seed(0)
-        expected = initialise(torch.empty(SHAPE))
+        expected = initialise(torch.empty_like(plain()))
         torch.manual_seed(dist.get_rank())
         assert initialise(p) is p
         with noting(str(initialise)):
@@ -295,7 +299,7 @@ def a_gradient_is_never_lost_in_silence(layout):
     p = parameter(layout)
     total = p.detach().clone().add_(p)
     with pytest.raises(ShardingError, match="cannot flow"):
-        total * torch.ones(1)
+        total * plain()
     assert_same(whole_value(total), plain() * 2)
 
 

@@ -11,15 +11,18 @@ from shardtrain import ShardingError, sharded_op
 from shardtrain.tensor.ops.shardwise import register_shardwise
 from shardtrain.tensor.sharded import Sharded
 from tests.models import Stack, vectors
+from tests.ranks import on_cpu_ranks
 from tests.simulation import shard
 from tests.tensor.support import Silence, assert_same, parameter, plain
-from tests.training import world_of
+from tests.training import own_device, world_of
 
 
 def users_handlers_come_first():
     @sharded_op(torch.trace)
     def total(types, args, kwargs, process_group):
-        result = sum((shard.tensor.sum() for shard in args[0].local_shards()), torch.zeros(()))
+        result = sum(
+            (shard.tensor.sum() for shard in args[0].local_shards()), args[0].new_zeros(())
+        )
         dist.all_reduce(result, group=process_group)
         return result
 
@@ -32,7 +35,7 @@ def users_handlers_come_first():
         calls.append(type(args[1]))
         return F.linear(*args, **kwargs) * 2
 
-    net, x = Stack(), vectors()
+    net, x = Stack(), vectors().to(own_device())
     shard(net, None, world_of())
     net(x)
     assert calls == [Sharded] * 8
@@ -75,5 +78,6 @@ def stock_tensors_are_left_alone():
         sharded_tensor.ones(spec, 4, 4) + 1
 
 
+@on_cpu_ranks
 def test_other_libraries_sharded_tensors_behave_as_before(ranks):
     ranks(2, stock_tensors_are_left_alone)
