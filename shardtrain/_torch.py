@@ -37,6 +37,8 @@ _NOTHING = nullcontext()
 custom_sharded_ops = _CUSTOM_SHARDED_OPS
 without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
+refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
+negative_view = torch._neg_view
 swap_contents = torch._C._swap_tensor_impl
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
@@ -99,6 +101,38 @@ def called_from_initialiser() -> bool:
 def fused_optimizer_steps() -> list[Callable[..., Any]]:
     names = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
     return [getattr(torch, name) for name in names if hasattr(torch, name)]
+
+
+def hooks_of(register: Callable[..., Any]) -> dict[int, Any]:
+    """The dict in which an autograd node keeps the hooks that this method of it registers."""
+    handle = register(lambda *args: None)
+    hooks: dict[int, Any] = handle.hooks_dict_ref()
+    handle.remove()
+    return hooks
+
+
+def nodes_of_multi_grad_hook(hook: Any) -> list[Any] | None:
+    """The nodes on which it counts, if `register_multi_grad_hook` has made this tensor hook."""
+    if getattr(hook, "__module__", None) != torch.autograd.graph.__name__:
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+    return cells["grad_fns"].cell_contents if "grad_fns" in cells else None
+
+
+def has_other_holders(tensor: Any) -> bool:
+    return bool(tensor._use_count() > 1)
+
+
+def is_made_of_tensors(value: Any) -> bool:
+    return not isinstance(value, LocalTensor) and bool(
+        _python_dispatch.is_traceable_wrapper_subclass(value)
+    )
+
+
+def present_compiler_stance() -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts in which `torch.compile` does what it does now."""
+    now = torch._dynamo.eval_frame._stance
+    return partial(torch.compiler.set_stance, now.stance, force_backend=now.backend)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -185,7 +219,14 @@ def returns_its_argument(op: Any) -> bool:
     return any(out.alias_info and out.alias_info.is_write for out in op._schema.returns)
 
 
+def is_operator(func: Any) -> bool:
+    return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    if not hasattr(op, "_schema"):  # all overloads of one name
+        overloads = (getattr(op, name) for name in op.overloads())
+        return [value for one in overloads for value in written_arguments(one, args, kwargs)]
     if op is torch.ops.aten.native_batch_norm.default and args[5]:
         return list(args[3:5])  # its schema keeps quiet about the running statistics
     return [
@@ -251,7 +292,7 @@ def local_tensor(values: list[Tensor]) -> LocalTensor:
     joined: Any = make_wrapper(
         LocalTensor, shape, stride, first.storage_offset(), dtype=first.dtype
     )
-    torch._C._set_throw_on_mutable_data_ptr(joined)
+    refuse_raw_access(joined)
     joined._local_tensors, joined._size = dict(enumerate(values)), list(shape)
     joined._ranks = frozenset(joined._local_tensors)
     return joined

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import closing
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -57,11 +58,13 @@ class Ranks:
 
     def alone(self, size, function, *args, timeout=120, kind=None, **kwargs):
         """On processes of its own, for a test that ruins its process groups."""
-        pool = _Pool(size, kind or self.kind)
-        try:
+        with closing(_Pool(size, kind or self.kind)) as pool:
             return pool.run((function, args, kwargs), timeout)
-        finally:
-            pool.close()
+
+    def first_to_finish(self, size, function, *args, timeout=120):
+        """On processes of its own, for a test that leaves the other ranks stuck."""
+        with closing(_Pool(size, self.kind)) as pool:
+            return pool.run((function, args, {}), timeout, wanted=1)[0]
 
     def close(self):
         while self._pools:
@@ -83,11 +86,12 @@ class _Pool:
             theirs.close()
             self._pipes.append(ours)
 
-    def run(self, call, timeout):
+    def run(self, call, timeout, wanted=None):
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps(call))
         results, deadline = {}, time.monotonic() + timeout
-        while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+        while len(results) < (wanted or len(self._pipes)):
+            waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
                 raise RankError(f"after {timeout} s only ranks {sorted(results)} had finished")
@@ -99,7 +103,7 @@ class _Pool:
                     raise RankError(f"rank {rank} died") from None
                 if not succeeded:
                     raise RankError(f"rank {rank} raised:\n{results[rank]}")
-        return [results[rank] for rank in range(len(results))]
+        return [results[rank] for rank in sorted(results)]
 
     def close(self):
         for process in self._processes:

@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -22,6 +23,7 @@ from shardtrain.checkpoint import format, huggingface, optimizers, tree
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
 from shardtrain.errors import ConfigError
+from shardtrain.tensor import subclasses
 
 _PICKLES = (".ckpt", ".pt", ".pth")
 _UNSUPPORTED = (".bin", ".gguf", ".onnx", ".h5", ".pkl", ".json", ".safetensor")
@@ -106,7 +108,16 @@ def _weights(reader: Reader, ema: bool) -> dict[str, Any]:
     return weights
 
 
-def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumable: bool) -> None:
+def whole_checkpoint(
+    url: str | os.PathLike[str], device: str | torch.device, *, trusted: bool
+) -> dict[str, Any]:
+    """Lightning's dict, for building a model from."""
+    with Reader(url, trusted=trusted) as reader:
+        checkpoint = _unread(reader, reader.value(format.WEIGHTS), resumable=False)
+        return _filled(checkpoint, lambda stored: reader.whole(stored).to(device))
+
+
+def _unread(reader: Reader, weights: dict[str, Any], resumable: bool) -> dict[str, Any]:
     unwanted = () if resumable else ("optimizer_states", "lr_schedulers")
     checkpoint = {key: reader.value(key) for key in reader.header["keys"] if key not in unwanted}
     checkpoint[format.WEIGHTS] = weights
@@ -114,16 +125,31 @@ def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumab
         checkpoint["optimizer_states"] = list(
             map(optimizers.by_position, checkpoint["optimizer_states"])
         )
-    for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
-        checkpoint[key] = checkpoint[key].__name__  # Lightning makes an AttributeDict for a name
+    return checkpoint
+
+
+def _stored_in(checkpoint: dict[str, Any]) -> dict[int, StoredTensor]:
+    """By identity, so that tied weights stay one tensor."""
     stored: dict[int, StoredTensor] = {}
     tree.rebuild(
         checkpoint,
         lambda v, path: stored.setdefault(id(v), v) if isinstance(v, StoredTensor) else v,
     )
-    with _reading(reader, list(stored.values())) as read:
-        tensors = {key: read(tensor) for key, tensor in stored.items()}
+    return stored
+
+
+def _filled(checkpoint: dict[str, Any], read: Callable[[StoredTensor], Tensor]) -> Any:
+    tensors = {key: read(tensor) for key, tensor in _stored_in(checkpoint).items()}
     checkpoint = tree.rebuild(checkpoint, lambda value, path: tensors.get(id(value), value))
+    return tree.rebuild(checkpoint, lambda value, path: subclasses.put_together(value))
+
+
+def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumable: bool) -> None:
+    checkpoint = _unread(reader, weights, resumable)
+    for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
+        checkpoint[key] = checkpoint[key].__name__  # Lightning makes an AttributeDict for a name
+    with _reading(reader, list(_stored_in(checkpoint).values())) as read:
+        checkpoint = _filled(checkpoint, read)
     with _creating(target) as stream:
         torch.save(tree.rebuild(checkpoint, _plain), stream)
     if classes := torch.serialization.get_unsafe_globals_in_checkpoint(target):
@@ -142,10 +168,24 @@ def _plain(value: Any, path: tree.Path) -> Any:
     if isinstance(value, np.ndarray):
         return torch.tensor(value) if value.dtype.kind in "biufc" else value.tolist()
     if isinstance(value, Container):
-        return tree.rebuild(OmegaConf.to_container(value), _plain, path)
+        return _with_attributes(tree.rebuild(OmegaConf.to_container(value), _plain, path))
     if isinstance(value, argparse.Namespace):
-        return tree.rebuild(vars(value), _plain, path)
+        return _with_attributes(tree.rebuild(vars(value), _plain, path))
+    if isinstance(value, dict) and format.WORKER_GENERATORS in value:
+        return tree.rebuild(value[format.WORKER_DATASET], _plain, path)
     return value
+
+
+def _with_attributes(value: Any) -> Any:
+    """So that `cfg.width` still reads. No other class that torch's list takes can do that."""
+    if isinstance(value, list):
+        return list(map(_with_attributes, value))
+    if not isinstance(value, dict):
+        return value
+    config = OrderedDict((key, _with_attributes(item)) for key, item in value.items())
+    names = [key for key in config if isinstance(key, str) and not hasattr(OrderedDict, key)]
+    vars(config).update({name: config[name] for name in names})
+    return config
 
 
 def _write_safetensors(reader: Reader, weights: dict[str, Any], target: Path) -> None:

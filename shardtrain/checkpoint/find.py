@@ -3,7 +3,7 @@
 import os
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,21 +19,58 @@ _SHOWN = 20  # names of each kind in a message
 
 def newest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     """The complete `*.ckpt` in a folder that was saved last, sharded or ordinary."""
+    return newest_of(sorted(checkpoints_in(folder).values(), key=lambda url: (len(url), url))[::-1])
+
+
+def checkpoints_in(folder: str | os.PathLike[str], suffix: str = ".ckpt") -> dict[str, str]:
+    """The URL of each by its name."""
     parent = Folder(folder)
-    times = {}
-    for name, entry in parent.listing().items():
-        file = parent / name if entry["type"] == "file" else parent / f"{name}/{metadata.FILE}"
-        if name.endswith(".ckpt") and parent.fs.exists(file):
-            times[name] = parent.fs.modified(file), not entry.get("islink"), len(name), name
-    for name in sorted(times, key=times.__getitem__, reverse=True):
-        start, chained, rest = parent.url.partition("::")
-        url = f"{start.rstrip('/')}/{name}{chained}{rest}"
-        try:
-            _require_complete(url)
-            return url
-        except ShardingError as error:
-            warnings.warn(f"Passing over a checkpoint. {error}", stacklevel=2)
+    start, chained, rest = parent.url.partition("::")
+    names = (name for name in parent.listing() if name.endswith(suffix))
+    return {name: f"{start.rstrip('/')}/{name}{chained}{rest}" for name in names}
+
+
+def newest_of(urls: Iterable[str]) -> str | None:
+    """Of the complete ones. Object stores count whole seconds, so the step, then the order, decides."""
+    by_time: dict[float, list[str]] = {}
+    for url in urls:
+        place = Folder(url)
+        file = place.path if is_ordinary(url) else place / metadata.FILE
+        if place.fs.exists(file):
+            by_time.setdefault(place.fs.modified(file).timestamp(), []).append(url)
+    for time in sorted(by_time, reverse=True):
+        orders = {}
+        for url in by_time[time]:
+            try:
+                _require_complete(url)
+                orders[url] = _step_of(url), not os.path.islink(url)
+            except ShardingError as error:
+                warnings.warn(f"Passing over a checkpoint. {error}", stacklevel=2)
+        if orders:
+            return max(orders, key=orders.__getitem__)
     return None
+
+
+def is_sharded(url: str | os.PathLike[str]) -> bool:
+    if os.fspath(url).startswith(("http://", "https://")):  # which calls every page a folder
+        return False
+    folder = Folder(url)
+    return bool(folder.fs.isdir(folder.path))
+
+
+def resumes(url: str) -> bool:
+    """Whether it is a complete, sharded checkpoint of more than weights."""
+    try:
+        return "optimizer_states" in Reader(url).header["keys"]
+    except ShardingError:
+        return False
+
+
+def _step_of(url: str) -> int:
+    if is_ordinary(url):
+        return -1
+    with Reader(url) as reader:
+        return int(reader.value("global_step")) if "global_step" in reader.header["keys"] else -1
 
 
 def _require_complete(url: str) -> None:

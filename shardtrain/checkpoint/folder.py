@@ -8,8 +8,10 @@ import os
 import re
 import shutil
 import uuid
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from glob import has_magic
 from typing import IO, Any
 
 from filelock import FileLock
@@ -70,6 +72,7 @@ class Draft:
         self.target = target = Folder(url)
         self.token = uuid.uuid4().hex[:12]
         self._lock: FileLock | None = None
+        target.fs.invalidate_cache()
         is_folder = target.fs.isdir(target.path) and not (
             target.is_local and os.path.islink(target.path)
         )
@@ -95,9 +98,12 @@ class Draft:
             stream.write(index)
         if folder.is_local:
             os.replace(folder / pending, folder / metadata.FILE)
-        else:
-            folder.fs.mv(folder / pending, folder / metadata.FILE)
-        self.token = ""  # from here on, `discard` must leave the new files alone
+        # From here on `discard` leaves the new files alone. A request that fails may have arrived.
+        self.token = ""
+        if not folder.is_local:
+            # `mv` is atomic where the filesystem can rename, but takes its paths for globs.
+            move = folder.fs.cp_file if has_magic(folder.path) else folder.fs.mv
+            move(folder / pending, folder / metadata.FILE)
         if folder.is_local:
             _sync(folder.path)
         if folder is not self.target:
@@ -105,13 +111,13 @@ class Draft:
         self._unlock()
         for name in self.target.listing().keys() - {metadata.FILE, *files}:
             if _OURS.fullmatch(name):
-                with suppress(OSError):  # the next save here tries again
+                with suppress(Exception):  # the next save here tries again
                     self.target.fs.rm_file(self.target / name)
 
     def discard(self) -> None:
         """Give back the space that a failed save took."""
         self._unlock()
-        with suppress(OSError):
+        with suppress(Exception):  # filesystems raise their clients' errors
             if self.folder is not self.target:
                 shutil.rmtree(self.folder.path)
             elif self.token:
@@ -127,11 +133,23 @@ class Draft:
 def remove(url: str | os.PathLike[str]) -> None:
     folder = Folder(url)
     if not folder.is_local:
-        for path in (folder / metadata.FILE, folder.path):
-            if folder.fs.exists(path):
-                folder.fs.rm(path, recursive=True)
+        try:
+            _remove_remote(folder)
+        except Exception as error:  # which is no reason to stop training
+            warnings.warn(f"{folder.url} could not be removed: {error}", stacklevel=2)
     elif os.path.lexists(folder.path):
         _delete(folder.path)
+
+
+def _remove_remote(folder: Folder) -> None:
+    """File by file: `rm` takes its path for a glob, which may match another run's checkpoint."""
+    names = sorted(folder.listing(), key=lambda name: name != metadata.FILE)
+    for name in names:
+        folder.fs.rm_file(folder / name)
+    if folder.fs.isfile(folder.path):
+        folder.fs.rm_file(folder.path)
+    elif folder.fs.isdir(folder.path):  # in an object store it has gone with its last file
+        folder.fs.rmdir(folder.path)
 
 
 def relink(path: str, old: str, new: str) -> None:

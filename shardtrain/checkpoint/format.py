@@ -13,6 +13,8 @@ from typing import Any
 VERSION = 1
 WEIGHTS = "state_dict"
 HEADER = "shardtrain.header"
+# In a loader's state, the keys of a dict that stands in place of one worker's data set's state.
+WORKER_DATASET, WORKER_GENERATORS = "shardtrain.dataset", "shardtrain.generators"
 _REFERENCE = "shardtrain.tensor"
 
 

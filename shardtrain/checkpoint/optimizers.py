@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardtrain import _torch
 from shardtrain.checkpoint.tree import Path, rebuild
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
+from shardtrain.tensor import subclasses
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import local_part
 
@@ -17,7 +19,7 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 def by_name(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
-    state = optimizer.state_dict()
+    state = rebuild(optimizer.state_dict(), lambda value, path: subclasses.taken_apart(value))
     if not _is_usual(state):
         return state
     names = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -47,6 +49,8 @@ def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, worl
     def place(value: Any, path: Path) -> Any:
         if not isinstance(value, Tensor) or isinstance(value, Sharded):
             return value
+        if _torch.is_made_of_tensors(value):  # its first step shards what is inside
+            return subclasses.with_inner(value, lambda inner: inner.to(world.device, copy=True))
         parameter = parameters.get(path[1]) if len(path) == 3 and path[0] == "state" else None
         fits = isinstance(parameter, Sharded) and value.shape == parameter.shape
         if fits and (value.ndim or path[2] not in _COUNTERS):
@@ -54,7 +58,13 @@ def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, worl
             return Sharded(store.like(local_part(value, store.layout, world).to(world.device)))
         return world.own(value.clone())  # it may lie in a mapped file
 
-    optimizer.load_state_dict(by_position(rebuild(state, place)))
+    def assemble(value: Any, path: Path) -> Any:
+        whole = subclasses.put_together(value)
+        return (
+            value if whole is value else subclasses.with_inner(whole, lambda t: t.to(world.device))
+        )
+
+    optimizer.load_state_dict(by_position(rebuild(rebuild(state, place), assemble)))
 
 
 def _is_usual(state: Mapping[str, Any]) -> bool:

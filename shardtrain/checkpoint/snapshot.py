@@ -66,6 +66,15 @@ def take_snapshot(
     return splitter.snapshot
 
 
+def _detached(config: Container) -> Container:
+    """Without its parents, which are the whole job's config, and without typed nodes."""
+    try:
+        plain: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException:
+        plain = OmegaConf.to_container(config)
+    return OmegaConf.create(plain, flags={"allow_objects": True})
+
+
 def _dumps(key: str, value: Any) -> bytes:
     try:
         return pickles.dumps(value)
@@ -89,10 +98,7 @@ class _Splitter:
         if isinstance(value, Sharded):
             return self._sharded(self._key(path), value.store)
         if isinstance(value, Container) and str(path[0]).endswith("hyper_parameters"):
-            try:
-                return OmegaConf.to_container(value, resolve=True)
-            except OmegaConfBaseException:
-                return OmegaConf.to_container(value)
+            return _detached(value)
         if not isinstance(value, Tensor):
             return value
         value = self.world.split(value)[0]

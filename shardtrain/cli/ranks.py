@@ -8,6 +8,7 @@ from omegaconf import DictConfig, ListConfig, open_dict
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
+from shardtrain.plan.config import require_possible_size
 
 _CPU_RANKS = 2
 
@@ -63,6 +64,7 @@ def settle_ranks(cfg: DictConfig) -> None:
         if not (on_gpu and isinstance(trainer.get("devices"), ListConfig)):
             trainer.devices = _count(trainer, "devices", launch.devices if launch else here)
         trainer.num_nodes = _count(trainer, "num_nodes", launch.num_nodes if launch else 1)
+    require_possible_size(world_size(cfg))
 
 
 def ranks_per_node(cfg: DictConfig) -> int:

@@ -17,6 +17,7 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan.source import MAX_FILE_BYTES, _decoded, plain_data
 
 _SUFFIXES = (".yaml", ".yml")
+_MAX_DEPTH, _MAX_VALUES = 32, 50_000
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the two folders inside the package, a checkout beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
@@ -102,13 +103,47 @@ def _read(file: Path, group: str) -> DictConfig:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{group}: {file} is over {MAX_FILE_BYTES >> 20} MiB. Is it YAML?")
-        config: Any = OmegaConf.load(io.StringIO(_decoded(file.read_bytes())))
+        text = _decoded(file.read_bytes())
+        _require_modest(text, f"{group}: {file}")
+        config: Any = OmegaConf.load(io.StringIO(text))
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         reason = str(error).replace('in "<file>", ', "at ")
         raise ConfigError(f"{group}: {file} is not valid YAML. Mend it:\n{reason}") from None
     if not config and group == "recipe":
         raise ConfigError(f"recipe: {file} is empty. Save it again, or leave recipe= out.")
     return _mapping(config, group, file)
+
+
+def _require_modest(text: str, where: str) -> None:
+    """From the parser's events, in which an alias is not expanded and nesting takes no stack."""
+    anchored: dict[str, tuple[int, int]] = {}  # each one's values and depth
+    open_nodes: list[tuple[str | None, int, int]] = []  # anchor, values before it, deepest outside
+    values = deepest = 0
+    events: Any = yaml.parse(text)
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values, deepest))
+            values, deepest = values + 1, len(open_nodes)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, outside = open_nodes.pop()
+            anchored[anchor or ""] = values - before, deepest - len(open_nodes)
+            deepest = max(deepest, outside)
+        elif isinstance(event, yaml.AliasEvent):
+            is_inside_itself = any(anchor == event.anchor for anchor, _, _ in open_nodes)
+            size, depth = anchored.get(str(event.anchor), (1, _MAX_DEPTH * is_inside_itself))
+            values, deepest = values + size, max(deepest, len(open_nodes) + depth)
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        if deepest > _MAX_DEPTH:
+            raise ConfigError(
+                f"{where} is nested more than {_MAX_DEPTH} levels deep. Check line"
+                f" {event.start_mark.line + 1} for a value or YAML alias that contains itself."
+            )
+        if values > _MAX_VALUES:
+            raise ConfigError(
+                f"{where} has more than {_MAX_VALUES:,} keys and values, with aliases expanded."
+                " Put long lists in a file of their own, and name that."
+            )
 
 
 def _mapping(config: Any, group: str, file: Path) -> Any:

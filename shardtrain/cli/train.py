@@ -14,6 +14,7 @@ from shardtrain.cli import job, ranks, run_dir
 from shardtrain.cli.children import kill_children, wait_for_children
 from shardtrain.cli.display import say
 from shardtrain.cli.hooks import Finish, Start
+from shardtrain.cli.metrics_file import LogBeforeSaving
 from shardtrain.cli.progress import StepBar
 from shardtrain.cli.restarts import move_to_fresh_store
 from shardtrain.comm import network
@@ -65,7 +66,7 @@ def train(cfg: DictConfig) -> None:
 
 def _trainer(cfg: DictConfig) -> Trainer:
     args: dict[str, Any] = job.trainer_args(cfg)
-    callbacks = [Start(cfg), *args.pop("callbacks")]
+    callbacks = [Start(cfg), LogBeforeSaving(), *args.pop("callbacks")]
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if args.get("enable_progress_bar", True) and not has_bar:
         callbacks.append(StepBar())

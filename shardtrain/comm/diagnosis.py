@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from sysconfig import get_path
 from types import FrameType
+from typing import Any
 
 from shardtrain import _torch
 from shardtrain.comm import tags
@@ -37,12 +38,18 @@ class Finding:
 
 def answer(finding: Finding, history: Sequence[tuple[int, str]], thread: int) -> Answer:
     count, last = history[-1] if history else (0, "starting")
+    error: Any = sys._current_exceptions().get(thread)
+    error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
+    handling = f", while handling {type(error).__name__}: {error}" if error else ""
     if finding.count == count:
-        return f"{last}, at {_place(thread)}", last
+        return f"{last}, at {_place(thread)}{handling}", last
     if finding.count in (events := dict(history)):
         return events[finding.count], events[finding.count]
     collective = _collective_of(thread)
-    return f"{f'in {collective} ' if collective else ''}at {_place(thread)}, last {last}", ""
+    return (
+        f"{f'in {collective} ' if collective else ''}at {_place(thread)}, last {last}{handling}",
+        "",
+    )
 
 
 def collectives_started(thread: int) -> dict[str, int]:

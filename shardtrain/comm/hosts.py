@@ -53,7 +53,7 @@ class Hosts:
     def result(self, future: "futures.Future[Terms | None]") -> Any:
         self.watch.wait(lambda seconds: bool(futures.wait([future], seconds).done))
         if isinstance(error := future.exception(), LostRank):
-            self.watch.fail(lost(*error.args))
+            self.watch.fail_without(*error.args)
         return future.result()
 
     def _confirm(self, axis: str, count: int, event: str) -> None:

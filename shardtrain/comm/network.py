@@ -97,7 +97,7 @@ def _interface_towards(main_address: str) -> str:
         ) from None
     if _is_loopback(address) and main_address not in ("localhost", target[0]):
         # The main node's name means itself here, and its address on the network elsewhere.
-        for name, addresses in _interfaces().items():
+        for name, addresses in sorted(_interfaces().items()):
             if not _is_loopback(addresses[0]) and not name.startswith("docker"):
                 return name
     return _interface_with(address)

@@ -29,6 +29,10 @@ GROUP_MARGIN = timedelta(seconds=30)
 _SECONDS_FOR_FIRST_CAUSE = 2.0  # Gloo may notice a rank's end before its verdict arrives
 _AXES: tuple[Axis, ...] = ("world", "shard", "replicate", "tensor", "data", "model")
 _GRADIENT_AXES: tuple[Axis, ...] = ("shard", "replicate", "data")
+_TYPES_OF_EVERY_BACKEND = {
+    torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    torch.uint8, torch.int32, torch.int64,
+}  # fmt: skip
 _worlds: dict[tuple[Any, ...], "RealWorld"] = {}
 
 
@@ -234,7 +238,7 @@ class RealWorld(World):
 
     def _wait_for_gloo(self, work: dist.Work) -> None:
         assert self._hosts is not None
-        watch = self._hosts.watch
+        watch, failures = self._hosts.watch, []
 
         def finished(seconds: float) -> bool:
             try:
@@ -243,16 +247,23 @@ class RealWorld(World):
                 if not work.is_completed():
                     return False
             try:
-                work.wait()
+                return bool(work.wait())
             except RuntimeError as error:
-                cause = f"A collective failed on rank {self.rank}: {str(error).splitlines()[0]}"
-                watch.fail(cause, unless_within=_SECONDS_FOR_FIRST_CAUSE)
-            return True
+                failures.append(str(error).splitlines()[0])
+                return True
 
         watch.wait(finished)
+        if failures:
+            cause = f"A collective failed on rank {self.rank}: {failures[0]}"
+            watch.fail(cause, unless_within=_SECONDS_FOR_FIRST_CAUSE)
 
     @override
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
+        if local.dtype not in _TYPES_OF_EVERY_BACKEND:
+            dtype, in_bytes = local.dtype, sizes and [size * local.itemsize for size in sizes]
+            data = local.view(torch.uint8) if len(local) else local.new_empty(0, dtype=torch.uint8)
+            joined = self._all_gather(data, axis, in_bytes)
+            return joined.then(lambda whole: whole.view(dtype) if len(whole) else whole.to(dtype))
         return self._pending(*self._algorithms.all_gather(self._groups[axis], local, sizes))
 
     @override

@@ -22,6 +22,20 @@ class NewShapes(str):
     )
 
 
+class Saving(str):
+    cure = (
+        "Call save_pretrained on every rank: all of them gather, and one writes. To save on one"
+        " rank alone, pass it state_dict=, from shardtrain.full_state_dict on every rank."
+    )
+
+
+class NewBuffers(str):
+    cure = (
+        "Ranks share rank 0's buffers, and this changed its shape outside a step on only some of"
+        " them. Set sharding.broadcast_buffers to false, so that each keeps its own."
+    )
+
+
 class LoneRead(str):
     cure = (
         "Reading a sharded tensor outside its unit is a collective, so every rank must do it, in"
@@ -45,7 +59,7 @@ class Entering(str):
 
 
 # An earlier kind explains a later one: a rank that reads a weight meets the others in a unit.
-_KINDS = (EndOfData, NewShapes, LoneRead, Synced, Entering)
+_KINDS = (EndOfData, NewShapes, Saving, NewBuffers, LoneRead, Synced, Entering)
 ANY_CURE = "Every rank must reach the same collectives, in one order."
 
 

@@ -102,7 +102,15 @@ class Watch:
         """Raise this, or a verdict that comes first."""
         self._decided.wait(unless_within)
         self.announce(verdict)
-        raise OutOfStepError(self.verdict) from None
+        raise OutOfStepError(self.verdict)  # with whatever this rank was handling as its context
+
+    def fail_without(self, rank: int) -> NoReturn:
+        """After training, the usual cause is a collective that only this rank has reached."""
+        if self.guarding:
+            self.fail(lost(rank))
+        heading = f"{lost(rank)} It never came to this"
+        finding = Finding(heading, count=self._locksteps["world"].count)
+        self.fail(finding.verdict(self._answer(finding)))
 
     def announce(self, verdict: str) -> None:
         """End the other ranks' waits, and free this rank's device for whatever cleans up."""

@@ -17,6 +17,7 @@ from shardtrain.plan.rules import Rule, read_rules
 from shardtrain.plan.source import plain_data
 
 REST = -1  # the size of the axis that takes the ranks that are left
+MAX_RANKS = 2**18
 
 _AXES = ("replicate", "shard", "tensor")
 _DTYPES = {
@@ -46,6 +47,7 @@ class ShardingConfig:
     options: Options = field(default_factory=Options)
 
     def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
+        require_possible_size(world_size)
         sizes = {axis: getattr(self.mesh, axis) for axis in _AXES}
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
@@ -64,6 +66,14 @@ class ShardingConfig:
                 f"{ranks_per_node} ranks. Set it to {values.divisors(ranks_per_node)}."
             )
         return mesh
+
+
+def require_possible_size(world_size: int) -> None:
+    if world_size > MAX_RANKS:
+        raise ConfigError(
+            f"trainer.num_nodes: the job has {world_size:,} ranks, and the limit is {MAX_RANKS:,}."
+            " Check trainer.num_nodes and trainer.devices."
+        )
 
 
 def load_config(
@@ -129,6 +139,7 @@ _READERS: dict[str, Any] = {
     "reshard_after_forward": values.flag,
     "defer_reduce": values.flag,
     "gather_for_eval": values.flag,
+    "broadcast_buffers": values.flag,
     "reduce_dtype": _read_dtype,
     "collectives": lambda key, value: values.choice(key, value, ("auto", "native")),
     "elementwise_optimizers": lambda key, value: values.several(key, value, _read_import_path),

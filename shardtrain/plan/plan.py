@@ -58,6 +58,7 @@ class Options:
     reshard_after_forward: bool = True
     defer_reduce: bool = False
     gather_for_eval: bool = False
+    broadcast_buffers: bool = True
     reduce_dtype: torch.dtype = torch.float32
     collectives: Literal["auto", "native"] = "auto"
     elementwise_optimizers: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
-from shardtrain.runtime.placing import buffer_slots
+from shardtrain.runtime.buffers import buffer_slots
 from shardtrain.tensor.gather import call_gathered
 from shardtrain.tensor.sharded import Sharded
 
@@ -34,6 +34,10 @@ class _Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.inner)
+
+    @property
+    def __code__(self) -> Any:
+        return self.inner.__code__
 
 
 def restore_forward(module: nn.Module) -> None:

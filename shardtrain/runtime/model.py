@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -11,12 +11,15 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.runtime import lookup as lookup  # registers its operations
+from shardtrain.runtime import pretrained
+from shardtrain.runtime.buffers import Buffers
 from shardtrain.runtime.forwards import Checkpointed, Compiled, restore_forward
-from shardtrain.runtime.placing import place_buffers, place_parameter, refuse_unshardable
+from shardtrain.runtime.placing import place_parameter, refuse_unshardable
 from shardtrain.runtime.starting import replayable, starting
 from shardtrain.runtime.tensor_parallel import sum_gradient_in_region
 from shardtrain.runtime.units import Unit, detach_units
 from shardtrain.tensor.ledger import Ledger
+from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 
@@ -34,7 +37,7 @@ def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
             for inner in module.modules():
                 _undo(inner)
             model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
-        place_buffers(module, world)
+        model.buffers.place()
     world.attached(Schedule).reduction.start_model(plan.options.reduce_dtype)
     return model
 
@@ -43,7 +46,9 @@ class ShardedModel:
     def __init__(self, module: nn.Module, plan: Plan, world: World) -> None:
         self.plan = plan
         self.world = world
+        self.buffers = Buffers(module, world, shared=plan.options.broadcast_buffers)
         self._parameters: list[Sharded] = []
+        self._hooked_nodes: list[Any] = []
         self._replayable = replayable(module, world)
         self._root, *_ = [self._make_unit(module, unit) for unit in plan.units]
         for name, attribute, value in plan.divided:
@@ -54,11 +59,14 @@ class ShardedModel:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:
             Checkpointed(module.get_submodule(name), world.device)
+        pretrained.attach(module)
 
     def _make_unit(self, module: nn.Module, plan: UnitPlan) -> Unit:
         for parameter in plan.parameters:
             replay = parameter.name in self._replayable
-            self._parameters.append(place_parameter(module, parameter, self.world, replay=replay))
+            placed, node = place_parameter(module, parameter, self.world, replay=replay)
+            self._parameters.append(placed)
+            self._hooked_nodes += [node] if node else []
             if parameter.style is not None and parameter.style.kind == "partial":
                 sum_gradient_in_region(self._parameters[-1].store)
         compiled = tuple(f"{name}." if name else "" for name in self.plan.compiled)
@@ -99,6 +107,9 @@ class ShardedModel:
         """A copy of the module runs by its own hooks, and is planned anew if it is ever trained."""
         return
 
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("pickle", "the module")
+
     @contextmanager
     def step(self, *, backward_follows: bool = False) -> Iterator[None]:
         """Keep the root unit gathered."""
@@ -117,6 +128,7 @@ class ShardedModel:
 def _undo(module: nn.Module) -> None:
     detach_units(module)
     restore_forward(module)
+    pretrained.detach(module)
     vars(module).pop(_ATTRIBUTE, None)
     for attribute, value in vars(module).pop("_undivided", {}).items():
         setattr(module, attribute, value)

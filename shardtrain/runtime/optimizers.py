@@ -8,6 +8,7 @@ time, which is slower and always gives the unsharded result.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pydoc import locate
 from types import MethodType
 from typing import Any, cast
@@ -16,8 +17,11 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.runtime.lost_writes import LostWrites
+from shardtrain.tensor import loans, subclasses
 from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.ops.shardwise import localize
 from shardtrain.tensor.schedule import Schedule
@@ -48,7 +52,9 @@ def elementwise_classes(paths: Sequence[str]) -> set[type]:
     return classes
 
 
-def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[type]) -> None:
+def adapt_optimizer(
+    optimizer: Optimizer, world: World, elementwise: Collection[type]
+) -> LostWrites:
     """Replace this one object's `step`. Its class, hooks and schedulers stay as they are."""
     for kind, reason in _REFUSED.items():
         if isinstance(optimizer, kind):
@@ -62,6 +68,7 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
         update is None and type(optimizer) in elementwise,
         world.attached(Schedule),
     )
+    lost_writes = LostWrites(world)
     if update is None:
         update = type(optimizer).step
         if getattr(update, "hooked", False):  # hooks run around our step, and see sharded tensors
@@ -70,11 +77,12 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
         if not on_shards:
-            return _step_whole(self, update, closure, kwargs, schedule)
+            return _step_whole(self, update, closure, kwargs, schedule, lost_writes)
         with torch.enable_grad():
             loss = closure() if closure else None
         schedule.release_idle()
         world.attached(Ledger).check()
+        loans.end(loans.by_store)
         with _local_view(self):
             update(self, **kwargs)
         return loss
@@ -83,6 +91,7 @@ def adapt_optimizer(optimizer: Optimizer, world: World, elementwise: Collection[
     hooked: Any = step if own else Optimizer.profile_hook_step(step)
     hooked._wrapped_by_lr_sched, hooked.replaces = True, own
     optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
+    return lost_writes
 
 
 def _own_step(optimizer: Optimizer) -> Callable[..., Any] | None:
@@ -137,6 +146,8 @@ def _local_view(optimizer: Optimizer) -> Iterator[None]:
     for group, members in zip(optimizer.param_groups, lists, strict=True):
         group["params"] = [parameter.store.local for parameter in members]
     optimizer.state = local_state
+    # Torch's own never assign to `.data`, which takes a shard out of its unit's buffer.
+    aliases = [p.store.local.data for p in parameters if type(optimizer) not in _ELEMENTWISE]
     try:
         yield
     finally:
@@ -150,6 +161,14 @@ def _local_view(optimizer: Optimizer) -> Iterator[None]:
                 own = state[parameter]
                 own[key] = _to_sharded(value, own.get(key), parameter)
         state.update(local_state)
+        for parameter, alias in zip(parameters, aliases, strict=False):
+            store = parameter.store
+            if store.slot and store.world.each(_same_memory, store.local, alias) is not True:
+                store.slot.group.replaced(store.slot.number, None)
+
+
+def _same_memory(at: object, one: Tensor, other: Tensor) -> bool:
+    return bool(_torch.shares_storage(one, other))
 
 
 def _to_local(value: Any, parameter: Sharded) -> Any:
@@ -185,25 +204,36 @@ def _step_whole(
     closure: Callable[[], Any] | None,
     kwargs: dict[str, Any],
     schedule: Schedule,
+    lost_writes: LostWrites,
 ) -> Any:
+    as_before = _torch.present_compiler_stance()
+
     def evaluate() -> Any:
         assert closure is not None
-        with schedule.suspending(False):
-            return closure()
+        with schedule.suspending(False), loans.not_auditing(), as_before():
+            loss = closure()
+        lost_writes.before(_parameters(optimizer))
+        return loss
 
-    with schedule.suspending(True):
+    lost_writes.before(_parameters(optimizer))
+    # Compiled code cannot gather, and some optimizers compile their own update.
+    eagerly = torch.compiler.set_stance("force_eager")
+    with eagerly, schedule.suspending(True), loans.auditing() as audit:
         loss = update(optimizer, evaluate, **kwargs) if closure else update(optimizer, **kwargs)
     schedule.release_idle()
     schedule.world.attached(Ledger).check()
+    lost_writes.after(optimizer, audit)
     for parameter in _parameters(optimizer):
         _mark_stepped(parameter)
-        store, own = parameter.store, optimizer.state.get(parameter, {})
+        own = optimizer.state.get(parameter, {})
         for key, value in own.items():
-            if (
-                isinstance(value, Tensor)
-                and not isinstance(value, Sharded)
-                and value.ndim
-                and value.shape == parameter.shape
-            ):
-                own[key] = Sharded(store.like(local_part(value, store.layout, store.world)))
+            own[key] = subclasses.with_inner(value, partial(_sharded_like, parameter))
     return loss
+
+
+def _sharded_like(parameter: Sharded, value: Any) -> Any:
+    is_whole = isinstance(value, Tensor) and not isinstance(value, Sharded)
+    if not (is_whole and value.ndim and value.shape == parameter.shape):
+        return value
+    store = parameter.store
+    return Sharded(store.like(local_part(value, store.layout, store.world)))

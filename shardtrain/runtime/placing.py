@@ -1,7 +1,6 @@
 """Turns a module's parameters into sharded ones, one at a time."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -12,8 +11,8 @@ from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import ParameterPlan
 from shardtrain.runtime.deferred.tensor import DeferredTensor, materialize
-from shardtrain.runtime.starting import blank_part, fill_other_tensors, replayed_part
-from shardtrain.tensor.ops.autograd import unless_none
+from shardtrain.runtime.starting import blank_part, replayed_part
+from shardtrain.tensor import node_hooks
 from shardtrain.tensor.reading import whole_value
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Store, local_part
@@ -21,9 +20,13 @@ from shardtrain.tensor.store import Store, local_part
 
 def place_parameter(
     module: nn.Module, plan: ParameterPlan, world: World, *, replay: bool = False
-) -> Sharded:
-    """Shard rank 0's values, so that ranks with different seeds start from the same weights."""
+) -> tuple[Sharded, Any]:
+    """Shard rank 0's values, so that ranks with different seeds start from the same weights.
+
+    With the parameter comes its autograd node if that has hooks, which last while it is held.
+    """
     parameter = module.get_parameter(plan.name)
+    node = node_hooks.held_node(parameter)
     if replay:
         local = replayed_part(parameter, plan.layout, world)
     else:
@@ -33,7 +36,7 @@ def place_parameter(
     for name in plan.names:
         owner, _, attribute = name.rpartition(".")
         module.get_submodule(owner)._parameters[attribute] = cast(nn.Parameter, sharded)
-    return sharded
+    return sharded, node and node_hooks.carry_over(node, sharded)
 
 
 def refuse_unshardable(module: nn.Module, world: World) -> None:
@@ -90,7 +93,9 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
         _torch.swap_contents(parameter, sharded)
         parameter.__class__ = Sharded
         sharded = cast(Sharded, parameter)
-        vars(sharded).update(store=store, sharded_grad=None, is_parameter=False)
+        vars(sharded).update(
+            store=store, sharded_grad=None, is_parameter=False, node_is_watched=False
+        )
         for stale in ("_is_param", *DeferredTensor.ATTRIBUTES):
             vars(sharded).pop(stale, None)
         sharded._post_accumulate_grad_hooks = OrderedDict()
@@ -98,51 +103,6 @@ def _convert(parameter: Tensor, store: Store) -> Sharded:
     sharded.hooks_after_reduce = later_hooks or None
     if hooks:
         for key, hook in hooks.items():
-            hooks[key] = unless_none(hook)
+            hooks[key] = node_hooks.unless_none(hook)
         sharded.has_hooks, sharded._backward_hooks = True, hooks
     return sharded
-
-
-def buffer_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    for owner in module.modules():
-        for name, buffer in owner._buffers.items():
-            if buffer is not None:
-                yield owner, name, buffer
-
-
-def place_buffers(module: nn.Module, world: World) -> None:
-    fill_other_tensors(module, world)
-    module.to(world.device)
-    placed: dict[Tensor, Tensor] = {}
-    for owner, name, buffer in buffer_slots(module):
-        if buffer not in placed:
-            placed[buffer] = world.own(buffer)
-        owner._buffers[name] = placed[buffer]
-    broadcast_buffers(module, world)
-
-
-@torch.no_grad()
-def broadcast_buffers(module: nn.Module, world: World) -> None:
-    """Give every rank rank 0's buffers, as DDP does before a forward."""
-    if world.mesh.size() == 1:
-        return
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
-    for buffer in module.buffers():
-        if buffer.layout == torch.strided and not isinstance(buffer, Sharded) and buffer.numel():
-            by_dtype.setdefault(buffer.dtype, []).append(buffer)
-    for dtype, buffers in by_dtype.items():
-        flat = torch.cat([buffer.reshape(-1).to(world.device) for buffer in buffers])
-        flat = world.broadcast(
-            flat, "world", f"sharing {len(flat)} buffer elements of {dtype}"
-        ).wait()
-        world.each(_overwrite, buffers, flat)
-
-
-def _overwrite(at: object, buffers: list[Tensor], flat: Tensor) -> None:
-    for buffer, values in zip(
-        buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True
-    ):
-        if at != (0, 0, 0):
-            # Through `.data`, as an earlier forward may have saved the buffer for its backward.
-            with torch.inference_mode(buffer.is_inference()):
-                buffer.data.copy_(values.view(buffer.shape))

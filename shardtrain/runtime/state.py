@@ -1,5 +1,6 @@
 """A sharded module's weights as an ordinary state dict."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,26 +22,25 @@ def full_state_dict(module: nn.Module, rank0_only: bool = False) -> dict[str, An
         (value.store.world for value in state.values() if isinstance(value, Sharded)), None
     )
     wanted = world is None or not rank0_only or world.mesh.rank(world.positions[0]) == 0
-    copies: dict[Store, Tensor] = {}  # tied weights stay one tensor
     plain = {
         name: value.cpu()
         for name, value in state.items()
         if isinstance(value, Tensor) and not isinstance(value, Sharded)
     }
-    for name, value in state.items():
-        if isinstance(value, Sharded):
-            store = value.store
-            if store not in copies:
-                whole = store.world.split(whole_value(value))[0]
-                copies[store] = whole.to("cpu", copy=True) if wanted else whole.new_empty(0)
-            state[name] = copies[store]
+    state.update(whole_state(state, wanted=wanted))
     if world is not None:
-        plain = dict(
-            zip(
-                plain,
-                world.split(world.broadcast_object(list(plain.values()), "sharing buffers"))[0],
-                strict=True,
-            )
-        )
+        shared = world.broadcast_object(list(plain.values()), "sharing buffers")
+        plain = dict(zip(plain, world.split(shared)[0], strict=True))
     state.update({name: value.clone() for name, value in plain.items()})
     return state if wanted else {}
+
+
+def whole_state(state: Mapping[str, Any], *, wanted: bool) -> dict[str, Tensor]:
+    """Its sharded tensors, whole and on the CPU, or empty on a rank that only helps to gather."""
+    stores = {name: value.store for name, value in state.items() if isinstance(value, Sharded)}
+    copies: dict[Store, Tensor] = {}  # tied weights stay one tensor
+    for name, store in stores.items():
+        if store not in copies:
+            whole = store.world.split(whole_value(state[name]))[0]
+            copies[store] = whole.to("cpu", copy=True) if wanted else whole.new_empty(0)
+    return {name: copies[store] for name, store in stores.items()}

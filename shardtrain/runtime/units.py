@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -14,9 +14,12 @@ from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.runtime.region import SplitRegion
 from shardtrain.tensor.group import Group
+from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.visit import visit_of
+
+_SCRIPT_HOOK = "__prepare_scriptable__"
 
 
 class Unit:
@@ -37,6 +40,7 @@ class Unit:
         hook = _Hook(self, module)
         module.register_forward_pre_hook(hook.enter, prepend=True)
         module.register_forward_hook(hook.leave, always_call=True)
+        vars(module)[_SCRIPT_HOOK] = hook.refuse_script
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
         """The copy finds its parameters when first used: not all have been copied yet."""
@@ -89,6 +93,12 @@ class _Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
         return _Hook(copy.deepcopy(self.unit, memo), copy.deepcopy(self.module, memo))
 
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("pickle", self.unit.name)
+
+    def refuse_script(self) -> NoReturn:
+        refuse("script", self.unit.name)
+
     @torch.compiler.disable
     def enter(self, module: nn.Module, args: Any) -> None:
         self.unit.enter()
@@ -104,6 +114,8 @@ def _hooks_of(hooks: dict[int, Any]) -> dict[int, _Hook]:
 
 
 def detach_units(module: nn.Module) -> None:
+    if _hooks_of(module._forward_pre_hooks):
+        del vars(module)[_SCRIPT_HOOK]
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in _hooks_of(hooks):
             del hooks[key]

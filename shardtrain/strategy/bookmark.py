@@ -116,6 +116,8 @@ class Resumption:
                 "the position in the epoch's data, so samples will repeat (use torchdata's"
                 " StatefulDataLoader)"
             )
+        if place.get("lasting_workers"):
+            losses.append("persistent loader workers' generators (use StatefulDataLoader)")
         if mark["after"] is None:
             losses.append("the batch that was under way")
         if mark["accumulating"]:

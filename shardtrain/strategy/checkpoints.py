@@ -86,7 +86,9 @@ class CheckpointingStrategy(MeshStrategy):
         # Saves of one step, such as the best and the last, queue up. Others would pile up copies.
         if trainer.global_step != self._background_step:
             self.finish_saving()
-        left_out = frozen.unchanged(self._module, world, self._initial[1]) if self._initial else {}
+        # WeightAveraging loads both of its state dicts strictly.
+        initial = None if "current_model_state" in checkpoint else self._initial
+        left_out = frozen.unchanged(self._module, world, initial[1]) if initial else {}
         take = partial(self._take_snapshot, checkpoint, left_out)
         snapshot = together(world, "preparing a checkpoint", take)
         job = partial(save, snapshot, url, self._first_rank)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
 from shardtrain.checkpoint.tree import rebuild
+from shardtrain.strategy.worker_generators import KeepsGenerators
 
 Place = dict[str, Any]
 
@@ -40,6 +41,9 @@ class _Shuffler:
 
 def watch(loader: object) -> None:
     """Call this before the loader is first opened."""
+    has_workers = isinstance(loader, StatefulDataLoader) and loader.num_workers
+    if has_workers and not isinstance(loader.worker_init_fn, KeepsGenerators):  # type: ignore[attr-defined]
+        loader.worker_init_fn = KeepsGenerators(loader.worker_init_fn)  # type: ignore[attr-defined]
     sampler = _sampler(loader)
     if isinstance(loader, StatefulDataLoader) and isinstance(sampler, DistributedSamplerWrapper):
         vars(sampler.dataset)["reset"] = _Shuffler(sampler.dataset)
@@ -52,6 +56,11 @@ def take(fetcher: _DataFetcher) -> Place:
     ahead = getattr(fetcher, "batches", []) if len(states) == len(loaders.flattened) else None
     return {
         "states": states,
+        "lasting_workers": any(
+            getattr(loader, "persistent_workers", False)
+            and not isinstance(loader, StatefulDataLoader)
+            for loader in loaders.flattened
+        ),
         "ahead": rebuild(ahead, lambda v, path: v.clone() if isinstance(v, Tensor) else v),
         "seeds": [sampler.seed for sampler in _distributed_samplers(loaders)],
         "orders": [shuffler.drawn_from for shuffler in _shufflers(loaders)],

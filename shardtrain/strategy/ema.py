@@ -1,25 +1,14 @@
 """A moving average of the weights that is sharded as they are."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 from typing_extensions import override
 
-from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.errors import ShardingError
 from shardtrain.tensor.sharded import Sharded
-
-
-def refuse_whole_copies(callbacks: Iterable[pl.Callback]) -> None:
-    for callback in callbacks:
-        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-            raise ConfigError(
-                f"callbacks: {type(callback).__name__} keeps a whole copy of the model on every"
-                " rank. Use shardtrain.ShardedEMA instead."
-            )
 
 
 class ShardedEMA(pl.Callback):

@@ -22,14 +22,13 @@ from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
 from shardtrain.runtime.deferred import deferred_init
+from shardtrain.runtime.lost_writes import LostWrites
 from shardtrain.runtime.model import ShardedModel, shard_model
 from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
-from shardtrain.runtime.placing import broadcast_buffers
 from shardtrain.runtime.starting import refuse_unfilled
-from shardtrain.runtime.units import gathered
-from shardtrain.strategy import loaders, own_collectives, peers, signals
+from shardtrain.strategy import averaging, loaders, own_collectives, peers, signals
+from shardtrain.strategy import lightning_io as lightning_io  # takes effect when imported
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
-from shardtrain.strategy.ema import refuse_whole_copies
 from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
 from shardtrain.tensor.schedule import Schedule
 
@@ -78,10 +77,11 @@ class ShardedStrategy(CheckpointingStrategy):
         self._layers_synced: pl.LightningModule | None = None
         self._accumulating = self._in_window = False
         self._buffers_may_differ = False
-        self._evaluation = ExitStack()
         self._training_loaders = loaders.TrainingLoaders()
-        self._evaluation_loaders = loaders.EvaluationLoaders()
+        self._evaluation = loaders.Evaluation()
         self._peers: peers.TensorPeers | None = None
+        self._lost_writes: list[LostWrites] = []
+        self._averaging = averaging.PostponedSetups()
         self._for_this_run = ExitStack()
 
     @property
@@ -100,8 +100,11 @@ class ShardedStrategy(CheckpointingStrategy):
 
     @override
     def setup_environment(self) -> None:
+        self._for_this_run.close()  # Lightning skips `teardown` if a callback fails in a failure
         super().setup_environment()
-        self._for_this_run.enter_context(own_collectives.replaced(self._module.trainer, self.world))
+        trainer: Any = self._module.trainer
+        self._for_this_run.enter_context(own_collectives.replaced(trainer, self.world))
+        self._for_this_run.enter_context(self._averaging.collecting(trainer.callbacks))
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -111,9 +114,10 @@ class ShardedStrategy(CheckpointingStrategy):
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         self._shard(trainer)
         self._training_loaders = loaders.TrainingLoaders()
-        self._evaluation_loaders = loaders.EvaluationLoaders()
+        self._evaluation = loaders.Evaluation()
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
         self._for_this_run.callback(self.world.attached(StepExchange).reset)
+        self.world.attached(StepExchange).riders.append(self.sharded.buffers)
         if self.mesh.tensor > 1:
             self._peers = peers.TensorPeers(self.world)
             rank_zero_info(_UNVERIFIED)
@@ -128,7 +132,6 @@ class ShardedStrategy(CheckpointingStrategy):
     def _shard(self, trainer: pl.Trainer) -> None:
         """Loading a checkpoint calls this too, before `setup` does."""
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
-        refuse_whole_copies(trainer.callbacks)  # type: ignore[attr-defined]
         if fitting and self._layer_sync is not None and self._layers_synced is not module:
             self._layer_sync.apply(module)  # once: it replaces the layers each time
             self._layers_synced = module
@@ -137,14 +140,16 @@ class ShardedStrategy(CheckpointingStrategy):
         plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
         self._sharded = shard_model(module, plan, self.world)
         self._note_initial_weights()
+        self._averaging.run()
 
     @override
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         elementwise = elementwise_classes(self.config.options.elementwise_optimizers)
         super().setup_optimizers(trainer)
+        self._lost_writes.clear()
         for optimizer in self.optimizers:
             if optimizer.param_groups:  # Lightning's stand-in for no optimizer has none
-                adapt_optimizer(optimizer, self.world, elementwise)
+                self._lost_writes.append(adapt_optimizer(optimizer, self.world, elementwise))
 
     @override
     @contextmanager
@@ -163,7 +168,7 @@ class ShardedStrategy(CheckpointingStrategy):
         peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
         if self._module.trainer.training:
             return super().process_dataloader(dataloader)
-        return self._evaluation_loaders.even_if_empty(dataloader, self.world)
+        return self._evaluation.watched(dataloader, self._module, self.world)
 
     @override
     def batch_to_device(
@@ -215,7 +220,8 @@ class ShardedStrategy(CheckpointingStrategy):
 
     def _share_buffers(self) -> None:
         if self._buffers_may_differ:
-            broadcast_buffers(self._module, self.world)
+            self.world.attached(StepExchange).settle()
+            self.sharded.buffers.share()
             self._buffers_may_differ = False
 
     @override
@@ -254,15 +260,22 @@ class ShardedStrategy(CheckpointingStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(without_sharded_hyperparameters(checkpoint), *args, **kwargs)
 
+    @override
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        for of_one_optimizer in self._lost_writes:
+            of_one_optimizer.end_of_run()
+
     def _start_evaluation(self) -> None:
         self.world.begin_step("starting to evaluate")
         self._share_buffers()
-        trainer, options = self._module.trainer, self.config.options
-        if options.gather_for_eval or self._evaluation_loaders.are_unequal(trainer, self.world):
-            self._evaluation.enter_context(gathered(self._module))
+        if self.config.options.broadcast_buffers:
+            averaging.share_buffers(self._module.trainer.callbacks, self.world)  # type: ignore[attr-defined]
+        self._evaluation.start(self._module, self.world, self.config.options.gather_for_eval)
 
     def _end_evaluation(self) -> None:
-        self._evaluation.close()
+        self._evaluation.end()
+        self.sharded.buffers.compare()
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
@@ -276,7 +289,7 @@ class ShardedStrategy(CheckpointingStrategy):
     def teardown(self) -> None:
         """Weights and process groups stay, so that `full_state_dict` works after `fit`."""
         assert self.cluster_environment is not None and self.accelerator is not None
-        self._evaluation.close()
+        self._evaluation.end()
         self._for_this_run.close()
         if self._world is not None:
             self._world.guard(False)

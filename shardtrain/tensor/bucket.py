@@ -11,6 +11,7 @@ from shardtrain.comm.world import Pending
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Flat, Replicated
 from shardtrain.tensor.packing import BoxPacking, FlatPacking, Gradients, Packing, ReplicatedPacking
+from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
 
 
@@ -33,7 +34,7 @@ class Bucket:
     def __init__(self, tensors: Sequence[Sharded], label: str, *, lone: bool) -> None:
         """A `lone` bucket borrows one tensor. Any other moves its tensors into one buffer."""
         first = tensors[0].store
-        self.tensors = tensors
+        self.tensors = list(tensors)
         self.label = label
         self.world = first.world
         self.gather_dtype = first.plan.gather_dtype if first.plan and not lone else None
@@ -76,6 +77,8 @@ class Bucket:
 
     def gather(self, rounded: bool) -> Pending[list[Tensor]]:
         """Each tensor's slice, in a new buffer, so whoever still holds an old one is unharmed."""
+        if torch.jit.is_tracing():
+            refuse("trace", self.label)
         with _ordinary_tensors():
             flat = self._own_flat()
             device, dtype = flat.device, flat.dtype

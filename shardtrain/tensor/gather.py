@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.tensor import loans
 from shardtrain.tensor.reading import Read
-from shardtrain.tensor.registry import Args, Function, Kwargs
+from shardtrain.tensor.registry import Args, Function, Kwargs, ours
 from shardtrain.tensor.saving import saving_by_reference
 from shardtrain.tensor.sharded import Sharded
 
@@ -28,6 +29,25 @@ _RANDOM_FILLS = {
     "normal_", "random_", "uniform_",
 }  # fmt: skip
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+ADDRESSES = [
+    getattr(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)
+]
+# Through what these return, memory is written with no version counted.
+_LENDING = {
+    *ADDRESSES, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__,
+    Tensor.__cuda_array_interface__.__get__,
+}  # fmt: skip
+
+
+class LentAddress(int):
+    """Keeps the memory at this address, and its loan, alive."""
+
+    read: Read
+
+    def __new__(cls, address: int, read: Read) -> Self:
+        self = super().__new__(cls, address)
+        self.read = read
+        return self
 
 
 class WeightView:
@@ -101,6 +121,9 @@ def call_gathered(
             f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict."
             " Pass it in one of those."
         )
+    if (lends := func in _LENDING) or loans.audits:
+        for read in found if not sliced else ():
+            loans.lend(read, address=lends)
     with saving_by_reference(found):
         if reader.found_views:
             with _torch.without_subclass_handlers():
@@ -115,6 +138,8 @@ def call_gathered(
         if read.value._version != read.version:
             _check_not_recorded(read)
             read.write_back(random=_name(func) in _RANDOM_FILLS)
+    if lends and func in ADDRESSES:
+        return LentAddress(result, found[0])
     return _keep_aliases(result, found)
 
 
@@ -128,7 +153,7 @@ def _unversioned_writes(func: Function) -> Callable[[Args, Kwargs], Any] | None:
             for updating in ("training", "use_input_stats")
             if kwargs.get(updating)
         ]
-    if hasattr(func, "_schema"):  # a custom operator, whose kernel may be anything
+    if _torch.is_operator(func):  # whose kernel may be anything
         return partial(_torch.written_arguments, func)
     return None
 
@@ -183,13 +208,12 @@ def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """For calls from C++, which skip `__torch_function__`. Autograd has recorded them already."""
     if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
         return Sharded(args[0].store)
+    if func is torch.ops.aten.set_.source_Tensor:  # as parametrizations do
+        return ours[Tensor.set_]((), args, kwargs, None)
+    if any(isinstance(leaf, Sharded) for leaf in _torch.written_arguments(func, args, kwargs)):
+        with torch.no_grad():
+            return call_gathered(func, args, kwargs)
     leaves, structure = _torch.tree_flatten((args, kwargs))
-    if (func._schema.is_mutable and isinstance(args[0], Sharded)) or isinstance(
-        kwargs.get("out"), Sharded
-    ):
-        raise ShardingError(
-            f"{func} was called from C++ to write a sharded tensor. Call it from Python."
-        )
     with torch.no_grad():
         leaves = [
             Read(leaf).value.clone() if isinstance(leaf, Sharded) else leaf for leaf in leaves

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.world import Pending
 from shardtrain.plan.layout import Flat
+from shardtrain.tensor import loans
 from shardtrain.tensor.bucket import Bucket, kind_of
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.store import Slot
@@ -82,9 +83,22 @@ class Group:
 
     def release(self) -> None:
         gathers, self._gathers, self._slices, self.visit = self._gathers, None, None, None
+        self.end_loans()
         for gather in gathers or ():
             if not self.tensors[0].store.world.failed:
                 gather.wait()
+
+    def end_loans(self) -> None:
+        if loans.by_store and not self.lone:
+            loans.end(tensor.store for tensor in self.tensors)
+
+    def remove(self, number: int) -> None:
+        """That tensor leaves. Its old values stay in their place, since the others keep theirs."""
+        left_behind = self.tensors[number] = Sharded(self.tensors[number].store)
+        for bucket, numbers in self.buckets:
+            if number in numbers:
+                bucket.tensors[number - numbers.start] = left_behind
+        self.visit = None
 
     def replaced(self, number: int, whole: Tensor | None) -> None:
         """That tensor has a new store, whose `whole` value spares a gather if it is at hand."""

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.tensor import loans
 from shardtrain.tensor.group import Group
 from shardtrain.tensor.ledger import Ledger
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.slices import join_slices
+from shardtrain.tensor.slices import join_slices, take_slice
 from shardtrain.tensor.store import Store
 from shardtrain.tensor.visit import stand_for, visit_of
 
@@ -34,6 +35,7 @@ class Read:
     """`tensor` is for computing with. It is `value`, the gathered memory, or a view of it."""
 
     __slots__ = (
+        "__weakref__",
         "group",
         "joined",
         "number",
@@ -63,6 +65,13 @@ class Read:
             store.world.attached(Schedule).reduction.expect_strays()
         self.group, self.number = group, number
         gathered, self.slices = slice_from(group, number, self.rounded_to), group.slices()
+        cut = store.layout.cut
+        if (
+            cut
+            and loans.by_store
+            and (lent := loans.joined_on_loan(store, self.slices)) is not None
+        ):
+            gathered.data.copy_(take_slice(lent, store.world, cut, cut.dim, store.name))
 
         recording = torch.is_grad_enabled()
         if recording and source.lost_history:
@@ -79,7 +88,6 @@ class Read:
         self.value = gathered.detach() if value is None else value
         if self.rounded_to is not None:
             self.value = self.value.to(self.rounded_to)
-        cut = store.layout.cut
         self.joined = cut is not None and not sliced
         if cut is not None and not sliced:
             with torch.inference_mode(False), torch.set_grad_enabled(value is not None):
@@ -100,6 +108,8 @@ class Read:
 
     def refresh(self) -> None:
         """Bring the value up to date, for the sake of views of it that the user has kept."""
+        if loans.by_store:
+            loans.settle([self.store])
         if self.store_version != self.store.version:
             self.store_version = self.store.version
             self.value.data.copy_(whole_value(Sharded(self.store)))

@@ -4,8 +4,8 @@ As under DDP, averaging belongs to accumulation: tensor hooks and `torch.autogra
 rank's own gradient, and a parameter that no rank used keeps `grad` None.
 """
 
-from collections.abc import Generator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Reduction:
     def __init__(self, world: World, groups: Mapping[int, Group]) -> None:
         self.dtype = torch.float32
         self.defer = False  # keep units' gradients on this rank until a later backward
+        self.when_complete: list[Callable[[], Any]] = []  # hooks that wait for `.grad`
         self._world = world
         self._groups = groups
         self._waiting: dict[int, Group] = {}  # with gradients that are not on their way yet
@@ -135,6 +136,9 @@ class Reduction:
             if parameter.hooks_after_reduce:
                 for hook in list(parameter.hooks_after_reduce.values()):
                     hook(parameter)
+        calls, self.when_complete = self.when_complete, []
+        for call in calls:
+            call()
 
     def _settle(self, sweep: bool) -> dict[int, Sharded]:
         """Which parameters some rank has used. A rank that has used all need not wait to hear."""
@@ -163,4 +167,5 @@ class Reduction:
         for group in self._waiting.values():
             group.incoming.clear()
             group.deferred.clear()
+        self.when_complete.clear()
         self._waiting, self._under_way, self._arrivals, self._had_none = {}, [], [], set()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +33,11 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
         def pack(tensor: Tensor) -> _Saved:
             with _torch.without_subclass_handlers():
-                base = tensor._base
+                base = (
+                    tensor._base
+                    if tensor.layout == torch.strided and not tensor.is_nested
+                    else None
+                )
                 for read in reads:
                     if tensor is read.value or base is read.value:
                         return _SavedWeight(read, tensor)
@@ -98,10 +102,30 @@ class _SavedWeight:
         return cast(Tensor, store.world.each(_view, value, self.geometry))
 
 
-def _geometry(at: Position, view: Tensor, value: Tensor) -> tuple[Any, ...]:
-    return view.shape, view.stride(), view.storage_offset() - value.storage_offset()
+class _Geometry(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int  # in bytes, from the weight's own start
+    dtype: torch.dtype
+    is_conj: bool
+    is_neg: bool
 
 
-def _view(at: Position, value: Tensor, geometry: tuple[Any, ...]) -> Tensor:
-    shape, stride, offset = geometry
-    return value.as_strided(shape, stride, value.storage_offset() + offset)
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def _geometry(at: Position, view: Tensor, value: Tensor) -> _Geometry:
+    offset = _start(view) - _start(value)
+    return _Geometry(view.shape, view.stride(), offset, view.dtype, view.is_conj(), view.is_neg())
+
+
+def _view(at: Position, value: Tensor, geometry: _Geometry) -> Tensor:
+    shape, stride, offset, dtype, is_conj, is_neg = geometry
+    start = (_start(value) + offset) // dtype.itemsize
+    if dtype == value.dtype:
+        view = value.as_strided(shape, stride, start)
+    else:
+        view = value.new_empty(0, dtype=dtype).set_(value.untyped_storage(), start, shape, stride)
+    view = view.conj() if is_conj else view
+    return _torch.negative_view(view) if is_neg else view

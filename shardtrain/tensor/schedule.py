@@ -74,6 +74,7 @@ class Schedule:
         """The copy stays until something else needs the room: the same unit may be next."""
         group = self.running.pop()
         group.depth -= 1
+        group.end_loans()
         if self.running or _torch.in_backward():
             return
         if self._last is not None:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
-from shardtrain.tensor import registry
+from shardtrain.tensor import loans, registry
+from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.spec import LayoutSpec
 from shardtrain.tensor.store import Store, region_of
 
@@ -26,12 +27,14 @@ class Sharded(_torch.ShardedTensor):
     sharded_grad: "Sharded | None" = None
     is_parameter = False
     has_hooks = False
+    node_is_watched = False  # someone may have hooks on its AccumulateGrad node
     hooks_after_reduce: "OrderedDict[int, Callable[[Tensor], Any]] | None" = None
     lost_history = False  # it was written from a tensor that autograd follows
 
     def __new__(cls, store: Store) -> "Sharded":
         local = store.local
         self = _torch.make_wrapper(cls, store.layout.shape, dtype=local.dtype, device=local.device)
+        _torch.refuse_raw_access(self)  # C++ extensions would follow a null pointer
         self.store = store
         return cast(Sharded, self)
 
@@ -45,6 +48,11 @@ class Sharded(_torch.ShardedTensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if loans.by_store:
+            leaves, _ = _torch.tree_flatten((args, kwargs))
+            stores = (leaf.store for leaf in leaves if isinstance(leaf, Sharded))
+            # Inside a unit's forward, all reads see the memory that is on loan.
+            loans.settle(store for store in stores if not (store.slot and store.slot.group.depth))
         if (handler := registry.users_handler(func)) is not None:
             leaves, _ = _torch.tree_flatten((args, kwargs))
             group = next(leaf for leaf in leaves if isinstance(leaf, Sharded))._process_group
@@ -131,11 +139,7 @@ class Sharded(_torch.ShardedTensor):
         return Sharded(self.store)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ShardingError(
-            f"Cannot pickle {self.store.name}: this rank holds only a part of it. Use"
-            " trainer.save_checkpoint, or call shardtrain.full_state_dict(module) on every rank"
-            " and save that."
-        )
+        refuse("pickle", self.store.name)
 
 
 _torch.allow_foreach(Sharded)

@@ -1,5 +1,6 @@
 """The elements behind a sharded tensor. Aliases such as `p.data` share one store."""
 
+import weakref
 from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import Layout, Region
 from shardtrain.plan.mesh import Position
@@ -24,7 +26,18 @@ class Slot(NamedTuple):
 
 
 class Store:
-    __slots__ = ("layout", "local", "name", "on_read", "plan", "slot", "steps", "version", "world")
+    __slots__ = (
+        "layout",
+        "local",
+        "name",
+        "on_read",
+        "plan",
+        "slot",
+        "source",
+        "steps",
+        "version",
+        "world",
+    )
 
     def __init__(
         self,
@@ -41,6 +54,7 @@ class Store:
         self.plan = plan  # only of the parameter itself, not of what is computed from it
         self.slot: Slot | None = None
         self.on_read: Callable[[Tensor], Tensor] | None = None
+        self.source: weakref.ref[Tensor] | None = None  # of which `.data =` has made it a copy
         self.version = 0  # counts writes
         self.steps = 0  # counts those by an optimizer
 
@@ -51,6 +65,10 @@ class Store:
         return self.world is other.world and (
             self.layout is other.layout or self.layout == other.layout
         )
+
+    def source_version(self) -> int | None:
+        source = self.source() if self.source else None
+        return None if source is None else _torch.version_of(source)
 
     def changed(self) -> None:
         """Every write must end with this call, or gathered copies go stale unseen."""

@@ -148,7 +148,9 @@ class _Gather(torch.autograd.Function):
                 continue
             parameter = group.tensors[number]
             with _torch.without_subclass_handlers():
-                hooked = parameter.has_hooks and parameter._backward_hooks
+                hooked = parameter.has_hooks and (
+                    parameter.node_is_watched or parameter._backward_hooks
+                )
                 trainable = parameter.requires_grad
             if hooked or not accumulating:
                 store = parameter.store

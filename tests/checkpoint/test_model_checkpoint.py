@@ -95,6 +95,36 @@ def test_a_filesystem_that_is_not_local_works(ranks, tmp_path):
     assert files == ["epoch=0-step=2.ckpt"] * 2 + ["last.ckpt"] * 2
 
 
+class Killed(Exception):
+    pass
+
+
+class KilledBeforeTheCopy(ModelCheckpoint):
+    def _save_last_checkpoint(self, trainer, *args):
+        if trainer.global_step == 4:
+            raise Killed
+        super()._save_last_checkpoint(trainer, *args)
+
+
+def resumes_from_last(folder):
+    def trainer(kind, epochs):
+        bare = ModelCheckpoint(folder, "bare", every_n_epochs=2, save_weights_only=True)
+        savers = [bare, kind(folder, save_last=True)]
+        return quiet_trainer(None, max_epochs=epochs, callbacks=savers, enable_checkpointing=True)
+
+    with pytest.raises(Killed):
+        trainer(KilledBeforeTheCopy, 3).fit(Job())
+    resumed = trainer(ModelCheckpoint, 3)
+    resumed.fit(module := Job(seed=1), ckpt_path="last")
+    return os.path.basename(resumed.ckpt_path), full_state_dict(module)
+
+
+def test_last_is_the_newest_complete_checkpoint_whatever_its_name(ranks, tmp_path):
+    name, weights = ranks(2, resumes_from_last, tmp_path)[0]
+    assert name == "epoch=1-step=4.ckpt"
+    assert_close(weights, unsharded(6))
+
+
 def test_several_ranks_share_a_chained_url(ranks, tmp_path):
     url = f"dir://run/a.ckpt::file://{tmp_path}"
     for steps in (1, 2):

@@ -54,15 +54,18 @@ class Stream(SampleStream):
         return Augmented(0), Augmented(0)
 
 
+WORKERS = {"num_workers": 1, "multiprocessing_context": "fork"}
 LOADERS = {
     "distributed": lambda rank: StatefulDataLoader(Augmented(), batch_size=2, shuffle=True),
     "own generator": lambda rank: StatefulDataLoader(Augmented(), batch_size=4, shuffle=True),
     "stateful sampler": lambda rank: StatefulDataLoader(
         Augmented(), batch_size=2, sampler=StatefulDistributedSampler(Augmented())
     ),
-    "workers": lambda rank: StatefulDataLoader(
-        Augmented(0), batch_size=2, shuffle=True, num_workers=1, multiprocessing_context="fork"
+    "workers": lambda rank: StatefulDataLoader(Augmented(), batch_size=2, shuffle=True, **WORKERS),
+    "lasting workers": lambda rank: StatefulDataLoader(
+        Augmented(), batch_size=2, persistent_workers=True, **WORKERS | {"num_workers": 2}
     ),
+    "unsized, with workers": lambda rank: StatefulDataLoader(Unsized(rank), 2, **WORKERS),
     "weighted": lambda rank: StatefulDataLoader(
         Augmented(), batch_size=2, sampler=WeightedRandomSampler([1.0] * SAMPLES, SAMPLES)
     ),
@@ -110,7 +113,7 @@ def run(loader, steps=STEPS, *, ckpt_path=None, save_to=None, **arguments):
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(torch.distributed.get_rank() + (10 if ckpt_path else 0))
     module = Noisy(loader)
-    if loader == "unsized" or loader == "stream":
+    if loader.startswith(("unsized", "stream")):
         arguments = {"check_val_every_n_epoch": None, **arguments}
     options = {
         "max_epochs": -1,
@@ -126,6 +129,9 @@ def run(loader, steps=STEPS, *, ckpt_path=None, save_to=None, **arguments):
         trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
     if save_to:
         trainer.save_checkpoint(save_to)
+    # Left to the garbage collector, each worker takes five seconds to end.
+    iterator = getattr(trainer.train_dataloader, "_iterator", None)
+    getattr(iterator, "_shutdown_workers", lambda: None)()
     lost = [str(one.message) for one in caught if "Resuming without" in str(one.message)]
     return full_state_dict(module), module.seen, lost
 
@@ -181,7 +187,18 @@ def stop_and_go(loader, folder, stops):
     torch.testing.assert_close(weights, unbroken[0], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("loader", ["distributed", "weighted", "workers", "unsized", "stream"])
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "distributed",
+        "weighted",
+        "workers",
+        "lasting workers",
+        "unsized",
+        "unsized, with workers",
+        "stream",
+    ],
+)
 def test_a_run_that_max_steps_stops_again_and_again_goes_on_in_its_epoch(ranks, tmp_path, loader):
     ranks(2, stop_and_go, loader, tmp_path, [3, 4, 4, STEPS])
 

@@ -128,6 +128,17 @@ class _SlowToFree:
         Path("freed").touch()
 
 
+class FailsAfterSaving(L.pytorch.callbacks.Checkpoint):
+    """As a kill would, at once after the save of this step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            raise KeyError("just after a save")
+
+
 class Draws(L.Callback):
     """Writes down each rank's first random number and batch, and its threads."""
 

@@ -86,6 +86,34 @@ def test_a_wrong_config_is_named_once_and_leaves_no_run(command, tmp_path, args,
     assert not (tmp_path / "runs").exists()
 
 
+MULTIPLYING = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
+)
+CHAINED = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 200))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (MULTIPLYING, "more than 50,000"),
+        ("seed: " + "[" * 5000 + "]" * 5000, "more than 32 levels"),
+        (CHAINED, "more than 32 levels"),
+        ("model: &itself {config: *itself}", "more than 32 levels"),
+    ],
+    ids=["aliases", "nesting", "nesting by aliases", "a circle"],
+)
+def test_a_recipe_beyond_a_limit_is_refused_by_name(command, tmp_path, text, limit):
+    (tmp_path / "large.yaml").write_text(text)
+    error = command("recipe=large.yaml", status=2).stderr
+    assert "large.yaml" in error and limit in error
+
+
+@pytest.mark.parametrize("dry_run", ["true", "false"])
+def test_a_mistyped_number_of_nodes_is_refused_with_the_limit(command, dry_run):
+    result = command("trainer.num_nodes=10000000", f"dry_run={dry_run}", status=2)
+    assert "the limit is 262,144" in " ".join((result.stdout + result.stderr).split())
+
+
 def test_a_fault_in_the_users_code_keeps_its_traceback(command):
     result = command(f"{OWN}Broken", status=1)
     assert "jobs.py" in result.stderr

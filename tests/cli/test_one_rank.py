@@ -7,6 +7,7 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from shardtrain.cli.metrics_file import MetricsFile
 from tests.cli.support import SGD, TINY, callback, checkpoint, column, weights
 
 JOB = [*TINY, *SGD, "strategy=single", "trainer.max_steps=6"]
@@ -49,6 +50,22 @@ def test_steps_since_the_last_checkpoint_are_logged_once_after_a_crash(command, 
     command(*job, *callback("Fail", batch=5), status=1)
     assert "step-3.ckpt" in command(*job).stdout
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_the_saved_steps_row_survives_a_crash_just_after_the_save(command, tmp_path):
+    job = [*JOB, "callbacks.checkpoint.every_n_train_steps=3", "run_dir=run"]
+    command(*job, *callback("FailsAfterSaving", step=3), status=1)
+    assert "step-3.ckpt" in command(*job).stdout
+    assert [step for step, _ in column(tmp_path / "run", "train/loss")] == list(range(6))
+
+
+def test_it_survives_a_restart_that_begins_with_that_steps_validation(tmp_path):
+    first, second = (MetricsFile(str(tmp_path / "metrics.csv")) for _ in range(2))
+    for step, name in [(1, "train"), (2, "train"), (2, "val"), (3, "train")]:
+        first.log_metrics({name: 1.0, "epoch": 0}, step)
+    second.log_metrics({"val": 2.0, "epoch": 0}, 2)
+    assert column(tmp_path, "train") == [(1, 1.0), (2, 1.0)]
+    assert column(tmp_path, "val") == [(2, 2.0)]
 
 
 def test_a_restart_does_not_fall_back_to_the_commands_ckpt_path(command, tmp_path):

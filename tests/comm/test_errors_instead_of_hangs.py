@@ -2,16 +2,21 @@
 
 import sys
 import time
+import traceback
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
+import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 
 from shardtrain import ShardedStrategy, ShardingError
 from tests.cli.support import started
 from tests.models import Stack, squared, vectors
-from tests.ranks import expect_a_stuck_collective
+from tests.ranks import expect_a_stuck_collective, on_cpu_ranks
 from tests.strategy.test_peers import Stream
 from tests.training import Task, batches, quiet_trainer
 
@@ -60,7 +65,74 @@ def rank_zero_prints_a_norm(stuck):
 
 def test_a_collective_that_one_rank_reaches_is_named_at_once(ranks):
     for message in ranks.alone(2, rank_zero_prints_a_norm, False):
-        assert "rank 0: gathering net.head.weight" in message
+        assert "rank 0: gathering net.head.weight" in message and "p.detach()[...]" in message
+        assert f"{Path(__file__).name}:" in message and "sharding.units" not in message
+
+
+def one_rank_syncs(how):
+    class Syncing(Task):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx != 4:
+                return
+            expect_a_stuck_collective()
+            if dist.get_rank() == 0 and how == "torchmetrics":
+                self.metric.update(1.0)
+                self.metric.compute()
+            elif dist.get_rank() == 0 and how == "log":
+                self.log("only here", 1.0, sync_dist=True)
+            elif dist.get_rank() == 0:
+                dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    module = Syncing(Stack(), squared)
+    module.metric = MeanMetric()
+    return error_of(module, batches(vectors, 8))
+
+
+@on_cpu_ranks
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("torchmetrics", ["rank 0: in torch.distributed.barrier", "through torchmetrics"]),
+        ("by hand", ["rank 0 in another one", "in on_train_batch_end"]),
+        ("log", ["rank 0: reducing a value", "without sync_dist"]),
+    ],
+)
+def test_a_wait_in_anyones_collective_ends_with_both_places(ranks, how, words):
+    message = ranks.first_to_finish(2, one_rank_syncs, how)
+    assert all(word in message for word in words) and "  rank 1: " in message, message
+
+
+def raises_beside_a_saver(culprits, saver, folder):
+    class Raising(Task):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                expect_a_stuck_collective()
+            if batch_idx == 2 and dist.get_rank() in culprits:
+                raise ValueError("the first cause")
+            return super().training_step(batch, batch_idx)
+
+    class OwnSaver(pl.Callback):
+        def on_exception(self, trainer, *_):
+            trainer.save_checkpoint(folder / "own.ckpt")
+
+    callback = {
+        "best": lambda: ModelCheckpoint(folder, save_on_exception=True, save_last="link"),
+        "plain": lambda: OnExceptionCheckpoint(folder),
+        "own": OwnSaver,
+    }[saver]()
+    trainer = quiet_trainer(None, callbacks=[callback], enable_checkpointing=saver != "own")
+    with pytest.raises(Exception) as caught:
+        trainer.fit(Raising(Stack(), squared), batches(vectors, 4))
+    return "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("culprits", "saver"), [([1], "best"), ([0], "plain"), ([1], "own"), ([0, 1], "best")]
+)
+def test_a_save_on_exception_never_hides_it(ranks, culprits, saver, tmp_path):
+    for shown in ranks.alone(2, raises_beside_a_saver, culprits, saver, tmp_path):
+        assert "ValueError: the first cause" in shown
+    assert bool(list(tmp_path.glob("*.ckpt"))) == (len(culprits) == 2)
 
 
 def test_a_wait_ends_after_the_timeout_with_where_each_rank_was(ranks):

@@ -13,11 +13,14 @@ ADDRESSES = {"node0": "192.0.2.1", "node1": "192.0.2.2"}
 
 @pytest.fixture
 def nodes(tmp_path):
-    hosts_file = tmp_path / "hosts"
-    # The second's name means its loopback address, by which Gloo would go if left to itself.
-    hosts_file.write_text(f"127.0.0.1 localhost node1\n{ADDRESSES['node0']} node0\n")
     with contextlib.ExitStack() as stack:
-        nodes = [stack.enter_context(host(name, hosts_file)) for name in ADDRESSES]
+        nodes = []
+        for name in ADDRESSES:
+            # As on Debian, a node's own name means loopback, and Gloo would go by that.
+            addresses = {"localhost": "127.0.0.1", **ADDRESSES, name: "127.0.1.1"}
+            hosts_file = tmp_path / f"hosts-{name}"
+            hosts_file.write_text("".join(f"{at} {other}\n" for other, at in addresses.items()))
+            nodes.append(stack.enter_context(host(name, hosts_file)))
         ends = [["name", "eth0", "netns", node.pid] for node in nodes]
         execute(["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], tmp_path)
         for node, address in zip(nodes, ADDRESSES.values(), strict=True):

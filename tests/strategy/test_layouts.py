@@ -161,9 +161,8 @@ def bytes_held():
     )
     optimizer = module.trainer.optimizers[0]
     tensors = [t for p in module.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
-    return sum(
-        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
-    )
+    storages = [t.store.local.untyped_storage() for t in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def test_memory_follows_the_shares(ranks):

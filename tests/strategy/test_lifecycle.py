@@ -8,7 +8,6 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch.utils.data import DataLoader
 
@@ -19,7 +18,6 @@ from tests.models import CASES, Stack, classifier_loss, conv_net, images, square
 from tests.simulation import shard
 from tests.training import (
     Task,
-    assert_equals_ddp,
     batches,
     ddp_state,
     own_device,
@@ -306,17 +304,6 @@ def ties_through_memory_are_refused():
 
 def test_two_parameters_in_one_memory_are_refused(ranks):
     ranks(2, ties_through_memory_are_refused)
-
-
-def whole_copies_are_refused():
-    for callback in (WeightAveraging(), StochasticWeightAveraging(0.1)):
-        with pytest.raises(ShardingError, match="ShardedEMA"):
-            train(lambda: Task(Stack(), squared), vectors, None, callbacks=[callback])
-    assert_equals_ddp(lambda: Task(Stack(), squared), vectors)
-
-
-def test_lightnings_weight_averaging_is_refused_and_the_ranks_can_go_on(ranks):
-    ranks(2, whole_copies_are_refused)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests import models
 from tests.models import CASES, Block, Stack, labelled_loss, squared, tokens, vectors
 from tests.ranks import on_cpu_ranks
 from tests.strategy.test_layouts import MLP, preset, stack
-from tests.training import Task, assert_equals_ddp, ddp_state, own_device, train
+from tests.training import Task, assert_equals_ddp, batches, ddp_state, own_device, train
 
 
 def case_equals_ddp(name, *shardings, **arguments):
@@ -114,6 +114,37 @@ class Spectral(Block):
 
 def test_complex_weights_equal_ddp(ranks):
     ranks(2, stack_equals_ddp, Spectral, None, None, {"collectives": "native"})
+
+
+class Quantised(Block):
+    def __init__(self):
+        super().__init__()
+        stored = torch.randn(6, 6).to(torch.float8_e4m3fn), torch.arange(6, dtype=torch.int16)
+        self.stored = torch.nn.ParameterList(torch.nn.Parameter(t, False) for t in stored)
+
+    def forward(self, x):
+        return super().forward(x @ self.stored[0].float() / 3 + self.stored[1] / 9)
+
+
+def odd_types_train():
+    """DDP cannot send them. With one batch on all ranks, the plain model is the reference."""
+    torch.manual_seed(0)
+    reference = Task(Stack(Quantised), squared)
+    optimizer = reference.configure_optimizers()
+    for batch in batches(vectors, data_rank=0):
+        optimizer.zero_grad()
+        reference.training_step(batch, 0).backward()
+        optimizer.step()
+    module = train(lambda: Task(Stack(Quantised), squared), vectors, None, tensor=2)
+    found, expected = (
+        {name: value.float() for name, value in state.items()}
+        for state in (full_state_dict(module), reference.state_dict())
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_frozen_weights_of_types_that_no_backend_knows_are_gathered(ranks):
+    ranks(2, odd_types_train)
 
 
 def test_64_true_is_reduced_in_double_precision(ranks):

@@ -223,12 +223,12 @@ def writes_land_in_the_shards(layout):
     with torch.enable_grad(), pytest.raises(RuntimeError, match="leaf Variable"):
         p.mul_(2)
     with pytest.raises(ShardingError, match="shape"):
-        p.data = torch.ones(3)
-    with pytest.raises(ShardingError, match="shape"):
         p.t_()
     if p.is_cpu:
         with pytest.raises(ValueError, match="read-only"):
             p.numpy()[0] = 1
+    p.data = plain(dist.get_rank(), 3)
+    assert_same(p, plain(0, 3))
 
 
 def initialisers_equal_one_draw_of_the_whole_tensor(layout):

@@ -111,7 +111,11 @@ class Unsharded(MeshStrategy):
 
     @torch.no_grad()
     def _share_buffers(self) -> None:
-        if self._buffers_may_differ and self.world_size > 1:
+        if (
+            self._buffers_may_differ
+            and self.world_size > 1
+            and self.config.options.broadcast_buffers
+        ):
             for buffer in self._module.buffers():
                 if buffer.layout == torch.strided and buffer.numel():
                     with torch.inference_mode(buffer.is_inference()):

@@ -1,5 +1,6 @@
 """Our routes, by family. Importing this package registers them."""
 
+from shardtrain.tensor.ops import addresses as addresses
 from shardtrain.tensor.ops import assignment as assignment
 from shardtrain.tensor.ops import autograd as autograd
 from shardtrain.tensor.ops import copies as copies

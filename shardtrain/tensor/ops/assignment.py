@@ -1,14 +1,17 @@
 """`.grad`, and assignment to `.data` and `.grad`."""
 
+import weakref
 from typing import Any
 
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.tags import LoneRead
 from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Layout, Replicated
 from shardtrain.tensor.ops.names import functions, getters, setters
 from shardtrain.tensor.ops.shardwise import note_source
-from shardtrain.tensor.reading import whole_value
+from shardtrain.tensor.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.schedule import Schedule
 from shardtrain.tensor.sharded import Sharded
@@ -61,7 +64,12 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
     if not isinstance(tensor, Sharded):
         tensor.data = whole_value(value).clone()
         return
+    if value.shape != tensor.shape:
+        _resize(tensor, value)
+        return
     old, new = tensor.store, _in_layout(value, tensor.store)
+    if not isinstance(value, Sharded):
+        new.source = weakref.ref(value if value._base is None else value._base)
     if new is old:
         return
     if new.slot is not None:  # one store cannot lie in two units' buffers
@@ -78,11 +86,39 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
             old.slot = slot
 
 
+@register(Tensor.set_)
+def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) != 2 or not isinstance(args[1], Tensor):
+        return _refuse_reshaping(func, args, kwargs)
+    _set_data(func, args, kwargs)
+    return args[0]
+
+
+def _resize(tensor: Sharded, value: Tensor) -> None:
+    """It is whole on every rank, with rank 0's values, until a Trainer plans the model anew."""
+    old, world = tensor.store, tensor.store.world
+    if is_inside_unit(old):
+        raise ShardingError(
+            f"The shape of {old.name} cannot change while it is gathered. Assign to its .data"
+            " outside any forward, step or gathered(), such as between two fits."
+        )
+    whole = whole_value(value) if isinstance(value, Sharded) else value.detach()
+    layout = Layout(shape=tuple(whole.shape), placement=Replicated())
+    local = local_part(whole.to(world.device), layout, world)
+    local = world.broadcast(local, "world", LoneRead(f"resizing {old.name}")).wait()
+    new = Store(local, layout, world, old.name)
+    if old.slot is not None and old.slot.group.tensors[old.slot.number] is tensor:
+        old.slot.group.remove(old.slot.number)
+    with _torch.without_subclass_handlers():
+        tensor.data = Sharded(new)
+    tensor.store, tensor.sharded_grad = new, None
+
+
 def _in_layout(value: Tensor, like: Store) -> Store:
     if value.shape != like.layout.shape:
         raise ShardingError(
             f"Cannot assign a tensor of shape {list(value.shape)} to {like.name}, of shape"
-            f" {list(like.layout.shape)}. Resize parameters before the Trainer starts."
+            f" {list(like.layout.shape)}. Give it that shape."
         )
     if isinstance(value, Sharded):
         if value.store.matches(like):
@@ -95,7 +131,7 @@ def _in_layout(value: Tensor, like: Store) -> Store:
 
 @register(
     *functions(
-        """resize_ resize_as_ set_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_
+        """resize_ resize_as_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_
         share_memory_"""
     )
 )
@@ -104,7 +140,7 @@ def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     raise ShardingError(
         f"{func.__name__} would change the shape or memory of {args[0].store.name}, which is"
-        " sharded. Use the form that is not in place, or call it before the Trainer starts."
+        " sharded. Assign a new tensor to its .data instead."
     )
 
 

@@ -1,7 +1,6 @@
 """Autograd's own entry points, when they are given sharded tensors."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 from shardtrain import _torch
+from shardtrain.tensor import node_hooks
 from shardtrain.tensor.ops.properties import stand_in
+from shardtrain.tensor.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.visit import stand_for
-
-Hook = Callable[[Any], Any]
 
 
 def _edge(tensor: Any) -> Any:
@@ -56,9 +55,17 @@ def _backward(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **{**kwargs, "inputs": [_edge(tensor) for tensor in inputs]})
 
 
-def unless_none(hook: Hook) -> Hook:
-    """A unit's backward reaches all of its parameters, but hooks hear only of real gradients."""
-    return lambda gradient: None if gradient is None else hook(gradient)
+@register(Tensor.view_as, Tensor.expand_as)
+def _own_view(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`p.view_as(p).grad_fn.next_functions` is how torch and others find p's AccumulateGrad."""
+    tensor = args[0]
+    if len(args) != 2 or args[1] is not tensor or is_inside_unit(tensor.store):
+        return NotImplemented
+    if not (torch.is_grad_enabled() and tensor.requires_grad):
+        return NotImplemented
+    view: Any = stand_for(whole_value(tensor), tensor)
+    node_hooks.watch(tensor, view.grad_fn.next_functions[0][0])
+    return view
 
 
 @register(Tensor.register_hook)
@@ -66,7 +73,7 @@ def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = args
     tensor.has_hooks = True
     with _torch.without_subclass_handlers():
-        return func(tensor, unless_none(hook))
+        return func(tensor, node_hooks.unless_none(hook))
 
 
 @register(Tensor.register_post_accumulate_grad_hook)

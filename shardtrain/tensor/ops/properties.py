@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.tensor.ops.names import functions, getters, setters
-from shardtrain.tensor.reading import is_inside_unit
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
 
@@ -63,16 +61,3 @@ def _like_another(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return func(
         args[0], *map(stand_in, args[1:]), **{key: stand_in(value) for key, value in kwargs.items()}
     )
-
-
-@register(Tensor.data_ptr)
-def _identity(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Inside a unit, a kernel gets the gathered memory. Elsewhere there is none, but libraries
-    compare addresses to find ties: give one that identifies the tensor and faults if followed."""
-    store = args[0].store
-    return NotImplemented if is_inside_unit(store) else (1 << 62) + id(store)
-
-
-@register(Tensor.untyped_storage)
-def _local_storage(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return args[0].store.local.untyped_storage()

@@ -1,0 +1,132 @@
+"""Whole values that native code may write. It counts no version, so its writes must be looked for.
+
+Only this rank's elements are compared, on the device, so a loan needs no collective and no wait.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.tensor.store import Store, local_part
+
+if TYPE_CHECKING:
+    from shardtrain.tensor.reading import Read
+
+
+@dataclass
+class Audit:
+    """What happened to the values that were gathered while everything was on loan."""
+
+    read: set[Store] = field(default_factory=set)
+    changes: list[Tensor] = field(default_factory=list)  # whether each look found a write
+
+
+class _Loan:
+    """Holds the memory for as long as it is listed, and this rank's bytes as they last were."""
+
+    def __init__(self, read: "Read") -> None:
+        self.read = weakref.ref(read)
+        self.has_address = False
+        self._store, self.value = read.store, read.value.detach()
+        self.joined_from = read.slices if read.joined and not read.group.lone else None
+        self._before = self._own_bytes()
+
+    def _own_bytes(self) -> Any:
+        store = self._store
+        return store.world.each(_as_bytes, local_part(self.value, store.layout, store.world))
+
+    def settle(self) -> None:
+        """Only what has changed is written, so later writes to the shard itself stand."""
+        before, self._before = self._before, self._own_bytes()
+        changed = self._store.world.each(_merge, self._store.local, before, self._before)
+        for audit in audits:
+            audit.changes.append(changed)
+
+
+by_store: dict[Store, list[_Loan]] = {}
+audits: list[Audit] = []
+
+
+def lend(read: "Read", *, address: bool = False) -> None:
+    """An `address` may outlive its tensor, so that memory stays until the loan is ended."""
+    if _torch.is_faking() or not read.value.numel():
+        return
+    for audit in audits:
+        audit.read.add(read.store)
+    with torch.no_grad():
+        _drop(list(by_store), with_addresses=False)
+        loans = by_store.setdefault(read.store, [])
+        if (loan := next((loan for loan in loans if loan.read() is read), None)) is None:
+            loans.append(loan := _Loan(read))
+        loan.has_address |= address
+
+
+@torch.no_grad()
+def settle(stores: Iterable[Store]) -> None:
+    """Bring what has been written into the shards."""
+    for store in stores:
+        for loan in by_store.get(store, ()):
+            loan.settle()
+
+
+def joined_on_loan(store: Store, slices: list[Tensor]) -> Tensor | None:
+    """The whole value that was last lent in place of a tensor rank's slice in this unit's copy."""
+    found = (loan.value for loan in reversed(by_store.get(store, ())) if loan.joined_from is slices)
+    return next(found, None)
+
+
+def end(stores: Iterable[Store]) -> None:
+    """Settle, and let go of the memory that nobody holds a tensor or an address object of."""
+    if by_store:
+        stores = [store for store in stores if store in by_store]
+        _drop(stores, with_addresses=True)
+        settle(stores)
+
+
+@contextmanager
+def auditing() -> Iterator[Audit]:
+    """Lend every value that is gathered in here."""
+    end(by_store)
+    audits.append(audit := Audit())
+    try:
+        yield audit
+    finally:
+        end(by_store)
+        audits.pop()
+
+
+@contextmanager
+def not_auditing() -> Iterator[None]:
+    paused, audits[:] = audits[:], []
+    try:
+        yield
+    finally:
+        audits[:] = paused
+
+
+@torch.no_grad()
+def _drop(stores: list[Store], *, with_addresses: bool) -> None:
+    for store in stores:
+        for loan in list(by_store[store]):
+            if loan.read() is None and (with_addresses or not loan.has_address):
+                loan.settle()
+                by_store[store].remove(loan)
+        if not by_store[store]:
+            del by_store[store]
+
+
+def _as_bytes(at: object, local: Tensor) -> Tensor:
+    return local.view(torch.uint8) if len(local) else local.new_empty(0, dtype=torch.uint8)
+
+
+def _merge(at: object, local: Tensor, before: Tensor, now: Tensor) -> Tensor:
+    own, changed = _as_bytes(at, local.data), now != before
+    with torch.inference_mode(own.is_inference()):
+        own.copy_(torch.where(changed, now, own))
+    return changed.any()
