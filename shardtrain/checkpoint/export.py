@@ -64,12 +64,16 @@ def export(
                 return
         except OSError as error:
             raise ConfigError(f"{out} cannot be written: {error}") from error
-        if left_out := reader.header.get("frozen"):
-            warnings.warn(
-                f"{out} lacks the {len(left_out)} frozen weights that the checkpoint left out. Load"
-                " it over the base model, with strict=False.",
-                stacklevel=2,
-            )
+        _warn_of_frozen_weights(reader, out)
+
+
+def _warn_of_frozen_weights(reader: Reader, name: object) -> None:
+    if left_out := reader.header.get("frozen"):
+        warnings.warn(
+            f"{name} lacks the {len(left_out)} frozen weights that the checkpoint left out. Load"
+            " it over the base model, with strict=False.",
+            stacklevel=3,
+        )
 
 
 def _check_target(out: str | os.PathLike[str], reader: Reader, overwrite: bool) -> Path:
@@ -113,6 +117,7 @@ def whole_checkpoint(
 ) -> dict[str, Any]:
     """Lightning's dict, for building a model from."""
     with Reader(url, trusted=trusted) as reader:
+        _warn_of_frozen_weights(reader, url)
         checkpoint = _unread(reader, reader.value(format.WEIGHTS), resumable=False)
         return _filled(checkpoint, lambda stored: reader.whole(stored).to(device))
 

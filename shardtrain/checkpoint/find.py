@@ -31,7 +31,7 @@ def checkpoints_in(folder: str | os.PathLike[str], suffix: str = ".ckpt") -> dic
 
 
 def newest_of(urls: Iterable[str]) -> str | None:
-    """Of the complete ones. Object stores count whole seconds, so the step, then the order, decides."""
+    """Of the complete ones. Within an object store's whole second, step and order decide."""
     by_time: dict[float, list[str]] = {}
     for url in urls:
         place = Folder(url)
@@ -59,11 +59,28 @@ def is_sharded(url: str | os.PathLike[str]) -> bool:
 
 
 def resumes(url: str) -> bool:
-    """Whether it is a complete, sharded checkpoint of more than weights."""
+    """Whether it is a complete, sharded checkpoint of more than weights, saved by a callback.
+
+    `ModelCheckpoint` lists a name before it saves. A file that someone else put there may be of
+    another run.
+    """
     try:
-        return "optimizer_states" in Reader(url).header["keys"]
+        with Reader(url) as reader:
+            if not {"optimizer_states", "callbacks"} <= set(reader.header["keys"]):
+                return False
+            states = [one for one in reader.value("callbacks").values() if isinstance(one, dict)]
     except ShardingError:
         return False
+    listed = [
+        path
+        for state in states
+        for path in (state.get("best_model_path"), *state.get("best_k_models", ()))
+    ]
+    return _name_of(url) in {_name_of(str(path)) for path in listed}
+
+
+def _name_of(url: str) -> str:
+    return os.path.basename(url.partition("::")[0])
 
 
 def _step_of(url: str) -> int:

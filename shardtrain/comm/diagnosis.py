@@ -1,6 +1,7 @@
 """What a stalled rank can tell of itself, and the error that all ranks' answers make."""
 
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from shardtrain import _torch
 from shardtrain.comm import tags
 
 _FRAMEWORKS = {"shardtrain", "torch", "lightning", "lightning_utilities"}
+_PAIRWISE = re.compile("send|recv|monitored")
 _INSTALLED = (get_path("purelib"), get_path("platlib"))
 # Where a rank is, and the event at which it parted from the others.
 Answer = tuple[str, str]
@@ -52,15 +54,19 @@ def answer(finding: Finding, history: Sequence[tuple[int, str]], thread: int) ->
     )
 
 
-def collectives_started(thread: int) -> dict[str, int]:
+def collectives_started(thread: int, *, in_our_wait: bool) -> dict[str, int]:
     """For each process group in which the thread may be waiting, how many this rank has begun.
 
-    Gloo blocks where it is called. NCCL blocks later, wherever the host waits for the device.
+    Gloo blocks where it is called, and its count includes sends and receives, which ranks need not
+    make alike. NCCL blocks later, wherever the host waits for the device.
     """
     frame = sys._current_frames().get(thread)
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-    in_gloo = ".wait(" in line or _collective_of(thread) is not None
-    return _torch.collectives_started(("nccl", "gloo") if in_gloo else ("nccl",))
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0) if frame else ""
+    collective = _collective_of(thread)
+    in_gloo = ".wait(" in line if collective is None else not _PAIRWISE.search(collective)
+    return _torch.collectives_started(
+        ("nccl", "gloo") if in_gloo and not in_our_wait else ("nccl",)
+    )
 
 
 def _stack(thread: int) -> list[tuple[FrameType, int]]:

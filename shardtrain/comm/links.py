@@ -9,6 +9,7 @@ import pickle
 import secrets
 import socket
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
@@ -41,6 +42,7 @@ class Links:
         self.lost: list[int] = []
         self.handlers: dict[str, Callable[[int, Any], None]] = {}  # by channel
         self.observers: list[Callable[[], None]] = []  # called after each message, loss and tick
+        self.on_fault: Callable[[str], None] = print
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="shardtrain", daemon=True)
         self._connections = _connect(store, rank, neighbours, timeout)
@@ -78,12 +80,15 @@ class Links:
 
     def _work(self) -> None:
         while True:
-            with suppress(Empty):
-                if (task := self._tasks.get(timeout=TICK)) is None:
-                    return
-                task()
-            for observer in self.observers:
-                observer()
+            try:
+                with suppress(Empty):
+                    if (task := self._tasks.get(timeout=TICK)) is None:
+                        return
+                    task()
+                for observer in self.observers:
+                    observer()
+            except Exception:  # without this thread, every rank would wait for good
+                self.on_fault(f"shardtrain failed on rank {self.rank}:\n{traceback.format_exc()}")
 
 
 _open: WeakSet[Links] = WeakSet()

@@ -20,6 +20,7 @@ from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
+from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, Position
 
 T = TypeVar("T")
@@ -47,6 +48,15 @@ def join_world(
             _worlds[key].close()
         _worlds[key] = RealWorld(mesh, device, native=native, timeout=timeout)
     return _worlds[key]
+
+
+def refuse_after_abort() -> None:
+    """Torch would name the next groups as it did the last, and find their dead ids in its store."""
+    if not dist.is_initialized() and any(w.failed and not w._on_gloo for w in _worlds.values()):
+        raise ShardingError(
+            "NCCL was aborted after an earlier failure, so this process cannot train again. Start"
+            " the job anew, from its last checkpoint."
+        )
 
 
 def leave_at_exit() -> None:

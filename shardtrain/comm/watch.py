@@ -68,6 +68,7 @@ class Watch:
             stalled=self._compare, finding=self._hear_finding, verdict=self._hear_verdict
         )
         links.observers.append(self._look)
+        links.on_fault = self._decide
 
     # On the caller's thread.
 
@@ -153,7 +154,10 @@ class Watch:
 
     def _tell_neighbours(self, seconds: float) -> None:
         """That is enough: wherever ranks differ, two neighbours do."""
-        started = diagnosis.collectives_started(self._thread) if seconds >= _CROSSED_FOR else {}
+        started = {}
+        if seconds >= _CROSSED_FOR:
+            in_our_wait = self._waiting_thread is not None
+            started = diagnosis.collectives_started(self._thread, in_our_wait=in_our_wait)
         for axis, lockstep in self._locksteps.items():
             last = lockstep.history[-1] if lockstep.history else (0, "")
             for neighbour in self._trees[axis].neighbours:

@@ -11,7 +11,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.tensor.loans import Audit
 from shardtrain.tensor.sharded import Sharded
 
-# Some optimizers only gather statistics in their first steps, or accumulate by themselves.
+# Some optimizers only gather statistics in their first steps.
 _IDLE_STEPS, _IDLE_STEPS_OF_A_WHOLE_RUN = 32, 2
 _CURE = (
     "A sharded weight shares no memory with other tensors, and a copy or pointer taken earlier does"
@@ -39,12 +39,13 @@ class LostWrites:
         for parameter, store, version, source_version in before:
             if parameter.store is not store or store.version != version:
                 self._has_written = True
-            elif store.source_version() not in (source_version, None):
+            if parameter.store is store and store.source_version() not in (source_version, None):
                 raise ShardingError(
                     f"{type(optimizer).__name__} changed the tensor that was assigned to"
                     f" {store.name}.data, and so not the weight. {_CURE}"
                 )
-        if not self._has_written:
+        # A step that gathered nothing, as when it only accumulates, has written no plain memory.
+        if not self._has_written and audit.read:
             self._judge(optimizer, audit)
 
     def _judge(self, optimizer: Optimizer, audit: Audit) -> None:

@@ -198,6 +198,7 @@ def _to_sharded(value: Any, earlier: Any, parameter: Sharded) -> Any:
     return value
 
 
+@torch.compiler.disable
 def _step_whole(
     optimizer: Optimizer,
     update: Callable[..., Any],

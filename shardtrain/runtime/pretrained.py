@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -82,9 +83,11 @@ def _needed(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ())):
         return state
     adapters = {name for adapter in module.peft_config for name in state if adapter in name}  # type: ignore[union-attr]
-    getters = (getattr(module, f"get_{end}_embeddings", None) for end in ("input", "output"))
-    layers = [layer for get in getters if get and isinstance(layer := get(), nn.Module)]
-    embeddings = {p.store for layer in layers for p in layer.parameters() if isinstance(p, Sharded)}
+    embeddings = set()
+    for end in ("input", "output"):
+        with suppress(AttributeError, NotImplementedError):  # the model has none
+            layer = getattr(module, f"get_{end}_embeddings")()
+            embeddings |= {p.store for p in layer.parameters() if isinstance(p, Sharded)}
     return {
         name: value
         for name, value in state.items()

@@ -1,7 +1,7 @@
 """Data loaders whose lengths differ between ranks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardtrain.comm.tags import EndOfData
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
 from shardtrain.runtime.units import gathered
+from shardtrain.strategy.patching import patched
 
 
 class TrainingLoaders:
@@ -50,15 +51,35 @@ class Evaluation:
     def __init__(self) -> None:
         self._gathered: ExitStack | None = None
 
-    def watched(self, loader: Any, module: pl.LightningModule, world: World) -> Any:
-        """A rank with an empty loader would skip the loop, and with it the others' collectives."""
-        length = sized_len(loader)
-        unsized, empty, full = world.any_rank(
-            [length is None, length == 0, length != 0], "looking for empty loaders"
-        )
-        if not (unsized or (empty and full)) or world.mesh.size("data") == 1:
-            return loader
-        return _Stream(loader, partial(self._compare, module, world))
+    @contextmanager
+    def watching_streams(self, module: pl.LightningModule, world: World) -> Iterator[None]:
+        trainer = module.trainer
+        validation = trainer.fit_loop.epoch_loop.val_loop
+        with ExitStack() as stack:
+            for loop in (
+                validation,
+                trainer.validate_loop,
+                trainer.test_loop,
+                trainer.predict_loop,
+            ):
+                reset = partial(self._open_loaders, loop, loop.reset, module, world)
+                stack.enter_context(patched(loop, "reset", reset))
+            yield
+
+    def _open_loaders(
+        self, loop: Any, reset: Callable[[], None], module: pl.LightningModule, world: World
+    ) -> None:
+        """Only the loop's own iterators report: the user may read the same loaders on one rank."""
+        combined, report = loop._combined_loader, partial(self._compare, module, world)
+        loaders = combined.flattened
+        lengths = [sized_len(loader) for loader in loaders]
+        streams = world.any_rank([length is None for length in lengths], "looking for streams")
+        watched = [
+            _Reporting(loader, report) if is_stream and world.mesh.size("data") > 1 else loader
+            for loader, is_stream in zip(loaders, streams, strict=True)
+        ]
+        with patched(combined, "_flattened", watched):
+            reset()
 
     def start(self, module: pl.LightningModule, world: World, always_gathered: bool) -> None:
         loop = module.trainer._active_loop
@@ -94,29 +115,36 @@ class Evaluation:
             self._gathered.enter_context(gathered(module))
 
 
-class _Stream:
-    """The loader in all but its length, and it reports whether each fetch has found a batch."""
+def even_if_empty(loader: Any, world: World) -> Any:
+    """A rank with an empty loader would skip the loop, and with it the others' collectives."""
+    length = sized_len(loader)
+    some_empty = all(world.any_rank([length == 0, length != 0], "looking for empty loaders"))
+    return _Unsized(loader) if some_empty else loader
 
-    def __init__(self, loader: Any, report: Callable[[bool], None]) -> None:
-        vars(self).update(_loader=loader, _report=report)
+
+class _Unsized:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        return self._reporting(iter(self._loader))
+        return iter(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _Reporting(_Unsized):
+    """Says of each fetch whether it has found a batch."""
+
+    def __init__(self, loader: Any, report: Callable[[bool], None]) -> None:
+        super().__init__(loader)
+        self._report = report
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._reporting(super().__iter__())
 
     def _reporting(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
             self._report(True)
             yield batch
         self._report(False)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__len__":
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._loader, name, value)

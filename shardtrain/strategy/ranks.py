@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain.comm import network
-from shardtrain.comm.real import GROUP_MARGIN, join_world
+from shardtrain.comm.real import GROUP_MARGIN, join_world, refuse_after_abort
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
@@ -116,6 +116,7 @@ class MeshStrategy(ParallelStrategy):
     def _connect(self, backend: str) -> None:
         cluster = self.cluster_environment
         assert cluster is not None
+        refuse_after_abort()
         network.allow_connections(self.world_size)
         is_one_node = self.world_size == self.num_processes
         network.choose_interface(None if is_one_node else cluster.main_address)

@@ -114,7 +114,7 @@ class ShardedStrategy(CheckpointingStrategy):
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         self._shard(trainer)
         self._training_loaders = loaders.TrainingLoaders()
-        self._evaluation = loaders.Evaluation()
+        self._for_this_run.enter_context(self._evaluation.watching_streams(module, self.world))
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
         self._for_this_run.callback(self.world.attached(StepExchange).reset)
         self.world.attached(StepExchange).riders.append(self.sharded.buffers)
@@ -168,7 +168,7 @@ class ShardedStrategy(CheckpointingStrategy):
         peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
         if self._module.trainer.training:
             return super().process_dataloader(dataloader)
-        return self._evaluation.watched(dataloader, self._module, self.world)
+        return loaders.even_if_empty(dataloader, self.world)
 
     @override
     def batch_to_device(

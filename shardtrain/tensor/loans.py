@@ -65,6 +65,7 @@ def lend(read: "Read", *, address: bool = False) -> None:
         if (loan := next((loan for loan in loans if loan.read() is read), None)) is None:
             loans.append(loan := _Loan(read))
         loan.has_address |= address
+        read.store.address_was_lent |= address
 
 
 @torch.no_grad()

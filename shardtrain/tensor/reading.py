@@ -21,6 +21,9 @@ def is_inside_unit(store: Store) -> bool:
     return store.slot is not None and store.world.attached(Schedule).is_inside(store.slot.group)
 
 
+Sharded.is_inside_unit = is_inside_unit
+
+
 def gather_dtype(store: Store) -> torch.dtype | None:
     return store.plan.gather_dtype if store.plan is not None else None
 
@@ -110,7 +113,9 @@ class Read:
         """Bring the value up to date, for the sake of views of it that the user has kept."""
         if loans.by_store:
             loans.settle([self.store])
-        if self.store_version != self.store.version:
+        # Whether anything was written through an address, a rank knows of its own elements only.
+        unsure = self.store.address_was_lent and not is_inside_unit(self.store)
+        if unsure or self.store_version != self.store.version:
             self.store_version = self.store.version
             self.value.data.copy_(whole_value(Sharded(self.store)))
         self.version = self.value._version

@@ -21,6 +21,7 @@ class Sharded(_torch.ShardedTensor):
     # The gather route and the gradient's way back are built on this class, and fill these in.
     gather_route: ClassVar[registry.Route]
     below_autograd: ClassVar[registry.Route]
+    is_inside_unit: ClassVar[Callable[[Store], bool]]
     on_becoming_parameter: ClassVar[Callable[["Sharded"], None]]
 
     store: Store
@@ -52,7 +53,7 @@ class Sharded(_torch.ShardedTensor):
             leaves, _ = _torch.tree_flatten((args, kwargs))
             stores = (leaf.store for leaf in leaves if isinstance(leaf, Sharded))
             # Inside a unit's forward, all reads see the memory that is on loan.
-            loans.settle(store for store in stores if not (store.slot and store.slot.group.depth))
+            loans.settle(store for store in stores if not cls.is_inside_unit(store))
         if (handler := registry.users_handler(func)) is not None:
             leaves, _ = _torch.tree_flatten((args, kwargs))
             group = next(leaf for leaf in leaves if isinstance(leaf, Sharded))._process_group

@@ -27,6 +27,7 @@ class Slot(NamedTuple):
 
 class Store:
     __slots__ = (
+        "address_was_lent",
         "layout",
         "local",
         "name",
@@ -56,6 +57,7 @@ class Store:
         self.on_read: Callable[[Tensor], Tensor] | None = None
         self.source: weakref.ref[Tensor] | None = None  # of which `.data =` has made it a copy
         self.version = 0  # counts writes
+        self.address_was_lent = False  # native code counts no writes
         self.steps = 0  # counts those by an optimizer
 
     def like(self, local: Tensor) -> "Store":

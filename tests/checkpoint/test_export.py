@@ -104,6 +104,10 @@ def test_a_peft_model_comes_out_as_its_adapter(ranks, tmp_path):
     assert_same(net.state_dict(), expected)
     with pytest.warns(UserWarning, match="frozen weights"):
         export(path, tmp_path / "out.safetensors")
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="frozen weights.*strict=False"):
+        module = Task.load_from_checkpoint(path, net=with_lora(), loss=None, strict=False)
+    assert_same(module.net.state_dict(), expected)
 
 
 def test_the_command_shows_progress_and_overwrites_only_when_asked(trained, tmp_path, capsys):

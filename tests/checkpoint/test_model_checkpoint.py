@@ -114,6 +114,8 @@ def resumes_from_last(folder):
 
     with pytest.raises(Killed):
         trainer(KilledBeforeTheCopy, 3).fit(Job())
+    (another_run := quiet_trainer(None)).fit(Job(seed=2))
+    another_run.save_checkpoint(folder / "probe.ckpt")
     resumed = trainer(ModelCheckpoint, 3)
     resumed.fit(module := Job(seed=1), ckpt_path="last")
     return os.path.basename(resumed.ckpt_path), full_state_dict(module)

@@ -102,6 +102,28 @@ def test_a_wait_in_anyones_collective_ends_with_both_places(ranks, how, words):
     assert all(word in message for word in words) and "  rank 1: " in message, message
 
 
+def one_rank_is_busy():
+    class Slow(Task):
+        def on_train_start(self):
+            dist.monitored_barrier()  # after which Gloo's counts of collectives differ for good
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            end = time.monotonic() + 9 * (batch_idx == 4 and dist.get_rank() == 2)
+            for _ in iter(lambda: time.monotonic() < end, False):
+                if end < 0:  # the jump back from here has no line number
+                    break
+
+    module = Slow(Stack(), squared)
+    module.register_buffer("shared", torch.ones(1))
+    quiet_trainer(ShardedStrategy(timeout=60)).fit(module, batches(vectors, 6))
+    return module.global_step
+
+
+@pytest.mark.ranks("gloo")
+def test_a_rank_that_is_only_slow_is_waited_for(ranks):
+    assert ranks.alone(3, one_rank_is_busy) == [6] * 3
+
+
 def raises_beside_a_saver(culprits, saver, folder):
     class Raising(Task):
         def training_step(self, batch, batch_idx):

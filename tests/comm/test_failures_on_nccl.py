@@ -9,7 +9,7 @@ import traceback
 import pytest
 import torch.distributed as dist
 
-from shardtrain import ShardedStrategy
+from shardtrain import ShardedStrategy, ShardingError
 from tests.models import Stack, vectors
 from tests.ranks import expect_a_stuck_collective, on_stand_in
 from tests.training import Task, batches, quiet_trainer
@@ -48,10 +48,14 @@ def script(rank, port, log, *fault):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=3)
+    trainer = quiet_trainer(ShardedStrategy())
     try:
-        quiet_trainer(ShardedStrategy()).fit(Failing(*fault), batches(vectors, 8))
+        trainer.fit(Failing(*fault), batches(vectors, 8))
     except Exception:
         traceback.print_exc()
+        with pytest.raises(ShardingError, match="cannot train again"):
+            trainer.fit(Failing(*fault), batches(vectors, 8))
+        print("refused to go on", file=sys.stderr)
         atexit._run_exitfuncs()
         sys.exit(1)
 
@@ -90,6 +94,7 @@ def test_all_ranks_end_and_show_the_first_cause(tmp_path, how, culprit, reads_lo
         output = log.read_text()
         if (how, rank) != ("is killed", culprit):
             assert statuses[rank] == 1 and cause in output, f"rank {rank}: {output}"
+            assert "refused to go on" in output or f"Rank {rank} stops" in output, output
             # Only the user's own read may find the device stuck: no clean-up does.
             blocks = [line for line in output.splitlines() if "the host blocks" in line]
             assert all(__name__ in line for line in blocks), blocks

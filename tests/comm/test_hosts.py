@@ -93,6 +93,14 @@ def test_an_exchange_that_needs_a_lost_rank_names_it():
             channels[0].start({}).result(60)
 
 
+def test_a_fault_on_the_links_thread_is_reported_and_the_thread_goes_on():
+    with connected(2) as (links, channels):
+        links[0].on_fault = (faults := []).append
+        links[0].call(lambda: 1 / 0)
+        assert [total.result(60) for total in [one.start({}) for one in channels]] == [{}, {}]
+        assert "ZeroDivisionError" in faults[0]
+
+
 class Preparing(pl.LightningDataModule):
     def prepare_data(self):
         self.connections = len(psutil.Process().net_connections())

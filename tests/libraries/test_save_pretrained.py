@@ -18,6 +18,16 @@ def adapted(kind, **options):
     return Task(peft.get_peft_model(models.llama(), config), labelled_loss)
 
 
+def adapted_without_embeddings():
+    import peft
+    import transformers
+
+    config = transformers.ConvNextConfig(num_stages=1, hidden_sizes=[4], depths=[1])
+    base = transformers.ConvNextForImageClassification(config)
+    net = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["pwconv1"]))
+    return Task(net, lambda net, x: net(x).logits.square().mean())
+
+
 def unet():
     import diffusers
 
@@ -31,6 +41,7 @@ JOBS = {
     "experts": (models.CASES["mixtral"].module, tokens),
     "lora": (lambda: adapted("LoraConfig", r=2, modules_to_save=["lm_head"]), tokens),
     "prompt": (lambda: adapted("PromptTuningConfig", num_virtual_tokens=2), tokens),
+    "lora on images": (adapted_without_embeddings, lambda: torch.randn(1, 3, 8, 8)),
     "diffusers": (unet, lambda: torch.randn(1, 3, 4, 4)),
 }
 

@@ -37,6 +37,8 @@ class Measuring(Task):
         self.outputs = [[], []]
 
     def on_validation_epoch_end(self):
+        if self.global_rank == 0:  # as one does to log samples
+            list(self.trainer.val_dataloaders[0])
         self.log_dict({str(number): mean for number, mean in enumerate(self.means)})
 
 

@@ -1,6 +1,7 @@
 """No address that is handed out is unsafe to follow, or loses a write."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,6 +44,12 @@ def writes_arrive(layout):
             memory *= 2
             tensor.detach().add_(1)
         with noting(name):
+            assert_same(p, expected)
+        for tensor in (p, expected):
+            kept = tensor.detach()[1:]
+            way_in(tensor).reshape(-1)[:] += 3
+            kept.mul_(2)
+        with noting(f"{name}, and then a view from before"):
             assert_same(p, expected)
 
 
@@ -145,6 +152,57 @@ class SkipsItsFirstSteps(Stepping):
             p.sub_(p.grad, alpha=0.1)
 
 
+class Accumulates(Stepping):
+    def update(self, p):
+        self.state[p].setdefault("sum", torch.zeros_like(p)).add_(p.grad)
+        if self.steps == 36:
+            p.sub_(self.state[p]["sum"], alpha=0.01)
+
+
+class WritesAViewAndThenTheWeight(Stepping):
+    def update(self, p):
+        p.view(-1).sub_(p.grad.view(-1), alpha=0.1)
+        p.mul_(0.9)
+
+
+class StepsByItself(Task):
+    """So the step runs inside the root unit."""
+
+    def __init__(self, optimizer, wrap=lambda step: step):
+        super().__init__(Stack(), squared, optimizer)
+        self.automatic_optimization, self.wrap = False, wrap
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss := squared(self.net, batch))
+        self.wrap(lambda: optimizer.optimizer.step())()
+        return loss.detach()
+
+
+def steps_by_itself():
+    for kind in (WritesAViewAndThenTheWeight, ThroughPointers):
+        assert_equals_ddp(partial(StepsByItself, kind), vectors, None)
+    compiled = partial(torch.compile, backend="eager")
+    assert_equals_ddp(partial(StepsByItself, optim.Adafactor, compiled), vectors, None)
+
+
+def test_manual_optimization_equals_ddp_however_the_optimizer_writes(ranks):
+    ranks(2, steps_by_itself)
+
+
+def accumulates():
+    found, expected = (
+        full_state_dict(train(lambda: Task(Stack(), squared, Accumulates), vectors, way, steps=36))
+        for way in (None, "ddp")
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_an_optimizer_may_accumulate_by_itself_for_long(ranks):
+    ranks(2, accumulates)
+
+
 def equals_ddp(block, optimizer, *shardings):
     assert_equals_ddp(lambda: Task(Stack(block), squared, optimizer), vectors, *shardings)
 
@@ -175,6 +233,12 @@ class OwnFlatBuffer(Stepping):
         self.flat[p].sub_(p.grad.flatten(), alpha=0.1)
 
 
+class AlsoDecays(OwnFlatBuffer):
+    def update(self, p):
+        p.mul_(0.99)
+        super().update(p)
+
+
 class WritesACopy(Stepping):
     def update(self, p):
         p.view(-1).clone().sub_(p.grad.view(-1))
@@ -197,7 +261,13 @@ def steps_until_refused(kind, steps):
 
 @pytest.mark.parametrize(
     ("kind", "steps", "refused_in"),
-    [(OwnFlatBuffer, 3, 1), (WritesACopy, 3, 1), (KeepsOldArrays, 3, 3), (KeepsOldArrays, 40, 32)],
+    [
+        (OwnFlatBuffer, 3, 1),
+        (AlsoDecays, 3, 1),
+        (WritesACopy, 3, 1),
+        (KeepsOldArrays, 3, 3),
+        (KeepsOldArrays, 40, 32),
+    ],
 )
 def test_an_optimizer_whose_writes_cannot_arrive_is_an_error(ranks, kind, steps, refused_in):
     assert ranks(2, steps_until_refused, kind, steps) == [refused_in] * 2
