@@ -1,9 +1,11 @@
 """Real ranks that many tests share, since starting torch costs more than most tests do."""
 
+import faulthandler
 import io
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -11,6 +13,7 @@ import traceback
 from contextlib import closing
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,7 +97,9 @@ class _Pool:
             waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
-                raise RankError(f"after {timeout} s only ranks {sorted(results)} had finished")
+                raise RankError(
+                    f"after {timeout} s only ranks {sorted(results)} had finished{self._stacks()}"
+                )
             for pipe in ready:
                 rank = self._pipes.index(pipe)
                 try:
@@ -104,6 +109,14 @@ class _Pool:
                 if not succeeded:
                     raise RankError(f"rank {rank} raised:\n{results[rank]}")
         return [results[rank] for rank in sorted(results)]
+
+    def _stacks(self):
+        for process in self._processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGURG)
+        time.sleep(1)
+        files = sorted(Path(self._folder.name).glob("*.stacks"))
+        return "".join(f"\nrank {file.stem}:\n{file.read_text()}" for file in files)
 
     def close(self):
         for process in self._processes:
@@ -139,6 +152,7 @@ def _serve(kind, rank, size, port, folder, pipe):
         torch.backends.cudnn.allow_tf32 = False
     backend = "nccl" if kind in ON_CUDA else "gloo"
     os.chdir(folder)
+    faulthandler.register(signal.SIGURG, os.open(f"{rank}.stacks", os.O_WRONLY | os.O_CREAT))
     os.environ.update(
         LOCAL_RANK=str(rank), NODE_RANK="0", WORLD_SIZE=str(size), OMP_NUM_THREADS="1"
     )
