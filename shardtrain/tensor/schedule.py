@@ -156,7 +156,7 @@ class Schedule:
     def pin(self, group: Group) -> None:
         self.reduction.expect_strays()
         group.pins += 1
-        group.fetch()
+        group.slices()  # waited for now, since the shards may be written before any read
         if group not in self._held:
             self._held.append(group)
 

@@ -76,11 +76,11 @@ def test_a_clipping_norm_of_the_local_shards(monkeypatch):
 
 def test_a_broken_tie(monkeypatch):
     def untying(module, plan, world, **options):
-        sharded = placing.place_parameter(module, plan, world, **options)
+        sharded, node = placing.place_parameter(module, plan, world, **options)
         for name in plan.names[1:]:
             copy = nn.Parameter(sharded.detach().clone())
             module.get_submodule(name.rpartition(".")[0]).weight = copy
-        return sharded
+        return sharded, node
 
     def tied():
         task = stack()

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from shardtrain import ShardingError, full_state_dict, gathered
 from tests import models
 from tests.models import labelled_loss, tokens
+from tests.ranks import on_cpu_ranks
 from tests.training import Task, train
 
 
@@ -91,11 +92,21 @@ def saves_in_other_ways(folder):
             net.save_pretrained(folder / "gathered")
     with pytest.raises(NotADirectoryError if first else ShardingError):
         net.save_pretrained(folder / "given" / "config.json" / "inside")
+
+
+def saves_on_one_rank(folder):
+    net, first = train(*JOBS["transformers"], None, steps=1).net, dist.get_rank() == 0
     with pytest.raises(ShardingError, match="Call save_pretrained on every rank"):
         net.save_pretrained(folder / "alone") if first else full_state_dict(net)
 
 
 def test_one_rank_saves_alone_only_from_whole_weights(ranks, tmp_path):
-    ranks.alone(2, saves_in_other_ways, tmp_path)
+    ranks(2, saves_in_other_ways, tmp_path)
     for name in ("flagged", "gathered"):
         assert_same_files(tmp_path / name, tmp_path / "given")
+
+
+@on_cpu_ranks  # on a card the other rank is stuck behind its gather, until its launcher ends it
+def test_from_shards_that_is_an_error_with_the_cure(ranks, tmp_path):
+    ranks.alone(2, saves_on_one_rank, tmp_path)
+    assert not (tmp_path / "alone").exists()

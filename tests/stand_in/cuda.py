@@ -145,3 +145,6 @@ torch.UntypedStorage.clone = lambda self: _copy_of_storage(self, self.device)
 torch.storage._to = lambda self, device, non_blocking: (
     self if self.device == device else _copy_of_storage(self, device)
 )
+
+# It would load kernels for a real card, and peft and diffusers import it wherever they find it.
+sys.modules["bitsandbytes"] = None

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook
 
@@ -52,7 +53,7 @@ def hear_what_they_hear_under_ddp(early, sharding):
     ]:
         tensor = sharding.get("mesh", {}).get("tensor", 1)
         module = train(lambda: Hooked(early), vectors, strategy, tensor=tensor)
-        if module.device.type == "cpu" and not sharding:  # Lightning moves DDP's off the card
+        if dist.get_backend() == "gloo" and not sharding:  # Lightning moves DDP's off the card
             quiet_trainer(second).fit(module, batches(vectors, 1))
         results.append(module.heard)
     assert len(results[0]["all"]) >= 3 and len(results[0]["removed"]) == 1
