@@ -48,6 +48,12 @@ def refuse_unshardable(module: nn.Module, world: World) -> None:
                 f"{name} is a {type(parameter).__name__}, and would lose that class when sharded."
                 " Use a plain nn.Parameter, with attributes for anything that marks it."
             )
+        package = type(parameter).__module__.partition(".")[0]
+        if hasattr(parameter, "__tensor_flatten__") and package not in ("torch", "shardtrain"):
+            raise ShardingError(
+                f"{name} is a {type(parameter).__name__}, which wraps other tensors and cannot be"
+                " sharded. Train with plain weights, and quantise the exported model."
+            )
         if (
             type(parameter) is nn.Parameter
             and parameter.device == world.device
