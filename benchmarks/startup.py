@@ -23,7 +23,7 @@ import transformers
 from safetensors.torch import save_file
 
 from shardtrain import ShardedStrategy, deferred_init
-from shardtrain.runtime.deferred import materialize
+from shardtrain.init import materialize
 
 MIB = 2**20
 WAYS = ("random", "pretrained")

@@ -2,10 +2,10 @@
 
 from shardtrain.checkpoint.export import export
 from shardtrain.dryrun.run import dry_run
+from shardtrain.engine.state import full_state_dict
 from shardtrain.errors import ShardingError
-from shardtrain.runtime.deferred import deferred_init
-from shardtrain.runtime.state import full_state_dict
-from shardtrain.runtime.units import gathered
+from shardtrain.init import deferred_init
+from shardtrain.parallel.data.units import gathered
 from shardtrain.strategy.ema import ShardedEMA
 from shardtrain.strategy.strategy import ShardedStrategy
 from shardtrain.tensor.ops.shardwise import replicated

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardtrain.comm import gloo_workers
 from shardtrain.comm.real import RealWorld
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 
 
 def without_late_workers():

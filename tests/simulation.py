@@ -7,11 +7,11 @@ from torch.utils._pytree import tree_map
 
 from shardtrain import full_state_dict
 from shardtrain.comm.simulated import simulate
+from shardtrain.engine.engine import shard_model
+from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
+from shardtrain.parallel.data.reading import whole_value
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
-from shardtrain.runtime.model import shard_model
-from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
-from shardtrain.tensor.reading import whole_value
 from tests.training import batches
 
 
@@ -35,7 +35,7 @@ def assert_simulation_equals_unsharded(make_module, make_batch, sharding, size, 
         adapt_optimizer(optimizer, world, elementwise_classes(()))
         world.reseed(mesh.data_rank)
         for step in range(steps):
-            own = [data[mesh.data_rank(at)][step] for at in world.positions]
+            own = [data[mesh.data_rank(at)][step] for at in world.coords]
             batch = tree_map(lambda *values: world.join(list(values)), *own)
             optimizer.zero_grad()
             with model.step(backward_follows=True):

@@ -19,7 +19,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from torch import Tensor
 
-from shardtrain.checkpoint import format, huggingface, optimizers, tree
+from shardtrain import trees
+from shardtrain.checkpoint import format, huggingface, optimizers
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
 from shardtrain.errors import ConfigError
@@ -136,7 +137,7 @@ def _unread(reader: Reader, weights: dict[str, Any], resumable: bool) -> dict[st
 def _stored_in(checkpoint: dict[str, Any]) -> dict[int, StoredTensor]:
     """By identity, so that tied weights stay one tensor."""
     stored: dict[int, StoredTensor] = {}
-    tree.rebuild(
+    trees.rebuild(
         checkpoint,
         lambda v, path: stored.setdefault(id(v), v) if isinstance(v, StoredTensor) else v,
     )
@@ -145,8 +146,8 @@ def _stored_in(checkpoint: dict[str, Any]) -> dict[int, StoredTensor]:
 
 def _filled(checkpoint: dict[str, Any], read: Callable[[StoredTensor], Tensor]) -> Any:
     tensors = {key: read(tensor) for key, tensor in _stored_in(checkpoint).items()}
-    checkpoint = tree.rebuild(checkpoint, lambda value, path: tensors.get(id(value), value))
-    return tree.rebuild(checkpoint, lambda value, path: subclasses.put_together(value))
+    checkpoint = trees.rebuild(checkpoint, lambda value, path: tensors.get(id(value), value))
+    return trees.rebuild(checkpoint, lambda value, path: subclasses.put_together(value))
 
 
 def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumable: bool) -> None:
@@ -156,7 +157,7 @@ def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumab
     with _reading(reader, list(_stored_in(checkpoint).values())) as read:
         checkpoint = _filled(checkpoint, read)
     with _creating(target) as stream:
-        torch.save(tree.rebuild(checkpoint, _plain), stream)
+        torch.save(trees.rebuild(checkpoint, _plain), stream)
     if classes := torch.serialization.get_unsafe_globals_in_checkpoint(target):
         warnings.warn(
             f"{target} holds {', '.join(classes)}, so it opens only with weights_only=False.",
@@ -164,7 +165,7 @@ def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumab
         )
 
 
-def _plain(value: Any, path: tree.Path) -> Any:
+def _plain(value: Any, path: trees.Path) -> Any:
     """What our own allow-list takes, as something that torch's does."""
     if isinstance(value, PurePath):
         return str(value)
@@ -173,11 +174,11 @@ def _plain(value: Any, path: tree.Path) -> Any:
     if isinstance(value, np.ndarray):
         return torch.tensor(value) if value.dtype.kind in "biufc" else value.tolist()
     if isinstance(value, Container):
-        return _with_attributes(tree.rebuild(OmegaConf.to_container(value), _plain, path))
+        return _with_attributes(trees.rebuild(OmegaConf.to_container(value), _plain, path))
     if isinstance(value, argparse.Namespace):
-        return _with_attributes(tree.rebuild(vars(value), _plain, path))
+        return _with_attributes(trees.rebuild(vars(value), _plain, path))
     if isinstance(value, dict) and format.WORKER_GENERATORS in value:
-        return tree.rebuild(value[format.WORKER_DATASET], _plain, path)
+        return trees.rebuild(value[format.WORKER_DATASET], _plain, path)
     return value
 
 

@@ -9,7 +9,7 @@ from shardtrain.checkpoint.find import listed
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Layout
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.sharded import Sharded
 
 # Sums of bit patterns, which no layout changes: as bfloat16, which no precision setting changes
@@ -20,21 +20,21 @@ _PART = 1 << 22  # elements cast at a time
 
 def checksums(module: nn.Module, world: World, names: Collection[str] | None = None) -> Checksums:
     """Every rank must call this."""
-    stores = {
-        name: parameter.store
+    shards = {
+        name: parameter.shard
         for name, parameter in module.named_parameters(remove_duplicate=False)
         if isinstance(parameter, Sharded) and (names is None or name in names)
     }
-    if not stores:
+    if not shards:
         return {}
-    own = torch.stack([world.each(_sums, store.layout, store.local) for store in stores.values()])
+    own = torch.stack([world.each(_sums, shard.layout, shard.local) for shard in shards.values()])
     totals = world.split(world.all_reduce(own, "world", "summing frozen weights").wait())[0]
     return {
-        name: (coarse, fine) for name, (coarse, fine) in zip(stores, totals.tolist(), strict=True)
+        name: (coarse, fine) for name, (coarse, fine) in zip(shards, totals.tolist(), strict=True)
     }
 
 
-def _sums(at: Position, layout: Layout, local: Tensor) -> Tensor:
+def _sums(at: MeshCoord, layout: Layout, local: Tensor) -> Tensor:
     sums = local.new_zeros(2, dtype=torch.int64)
     if layout.is_first_copy(at):
         for part in (torch.view_as_real(local).flatten() if local.is_complex() else local).split(

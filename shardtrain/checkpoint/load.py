@@ -14,9 +14,9 @@ from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.plan.mesh import Mesh, Position
+from shardtrain.plan.mesh import Mesh, MeshCoord
+from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store, region_of
 
 
 @dataclass
@@ -40,9 +40,9 @@ def load(
     def resolve(stored: StoredTensor, like: str | None) -> Tensor:
         parameter = parameters.get(like or "")
         if id(stored) not in made:
-            fits = isinstance(parameter, Sharded) and parameter.store.layout.shape == stored.shape
+            fits = isinstance(parameter, Sharded) and parameter.shard.layout.shape == stored.shape
             made[id(stored)] = (
-                _read_like(reader, stored, parameter.store) if fits else reader.whole(stored)  # type: ignore[union-attr]
+                _read_like(reader, stored, parameter.shard) if fits else reader.whole(stored)  # type: ignore[union-attr]
             )
         return made[id(stored)]
 
@@ -61,18 +61,18 @@ def _predecessors(saved: Mesh, world: World) -> list[int]:
     if saved.size("data") != world.mesh.size("data"):
         return []
     return [
-        world.mesh.data_rank(at) * saved.tensor + at.tensor % saved.tensor for at in world.positions
+        world.mesh.data_rank(at) * saved.tensor + at.tensor % saved.tensor for at in world.coords
     ]
 
 
-def _read_like(reader: Reader, stored: StoredTensor, like: Store) -> Sharded:
+def _read_like(reader: Reader, stored: StoredTensor, like: LocalShard) -> Sharded:
     world, layout = like.world, like.layout
 
-    def allocate(at: Position) -> Tensor:
+    def allocate(at: MeshCoord) -> Tensor:
         return torch.empty(layout.local_numel(at), dtype=stored.dtype, device=world.device)
 
     local = world.each(allocate)
-    held = zip(world.positions, world.split(local), strict=True)
+    held = zip(world.coords, world.split(local), strict=True)
     with _torch.without_modes():
         targets = [(r.box, region_of(own, r)) for at, own in held for r in layout.regions(at)]
     reader.fill(stored, targets)

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardtrain import _torch
-from shardtrain.checkpoint.tree import Path, rebuild
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import subclasses
+from shardtrain.tensor.shard import local_part
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import local_part
+from shardtrain.trees import Path, rebuild
 
 # The state that torch's optimizers keep as one number, even for a parameter that is one too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -54,8 +54,8 @@ def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, worl
         parameter = parameters.get(path[1]) if len(path) == 3 and path[0] == "state" else None
         fits = isinstance(parameter, Sharded) and value.shape == parameter.shape
         if fits and (value.ndim or path[2] not in _COUNTERS):
-            store = parameter.store  # type: ignore[union-attr]
-            return Sharded(store.like(local_part(value, store.layout, world).to(world.device)))
+            shard = parameter.shard  # type: ignore[union-attr]
+            return Sharded(shard.like(local_part(value, shard.layout, world).to(world.device)))
         return world.own(value.clone())  # it may lie in a mapped file
 
     def assemble(value: Any, path: Path) -> Any:

@@ -17,9 +17,9 @@ from shardtrain import _torch
 from shardtrain.checkpoint import format, metadata, pickles
 from shardtrain.checkpoint.folder import Folder
 from shardtrain.checkpoint.metadata import Extent, Index, StoredTensor
-from shardtrain.checkpoint.tree import Path, rebuild
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
+from shardtrain.trees import Path, rebuild
 
 _ADVICE = "Copy it again, or use an earlier checkpoint."
 _DIRECTORY = 4096  # bytes at the end of a tensor's zip archive that hold its list of records

@@ -20,31 +20,31 @@ T = TypeVar("T")
 Receipt = list[tuple[str, Box | None, Extent]]
 
 
-def together(ranks: Objects, doing: str, work: Callable[[], T]) -> T:
+def together(ranks: Objects, tag: str, work: Callable[[], T]) -> T:
     """Do `work` on every rank. If it fails on any, raise the same error on all."""
     result, failure = _attempt(work)
-    _raise_first(ranks.gather_objects(_described(failure), doing), doing, failure)
+    _raise_first(ranks.gather_objects(_described(failure), tag), tag, failure)
     return result
 
 
 def save(snapshot: Snapshot, url: str, rank: int, ranks: Objects) -> None:
     """Only rank 0's `url` counts, since a metric in the name may differ between ranks."""
-    doing = "saving a checkpoint"
+    tag = "saving a checkpoint"
     draft, failure = _attempt(lambda: Draft(url) if rank == 0 else None)
     place = draft and (draft.folder.path if draft.folder.is_local else url, draft.token)
-    url, place, refusal = ranks.broadcast_object((url, place, _described(failure)), doing)
+    url, place, refusal = ranks.broadcast_object((url, place, _described(failure)), tag)
     _raise_first([refusal], f"saving {url}", failure)
     name = f"__{rank}_{place[1]}.distcp"
     # As bytes, so that only rank 0 spends time on reading them.
     receipt, failure = _attempt(lambda: pickle.dumps(_write(snapshot, Folder(place[0]), name)))
     receipts, failures = zip(
-        *ranks.gather_objects((receipt, _described(failure)), doing), strict=True
+        *ranks.gather_objects((receipt, _described(failure)), tag), strict=True
     )
     if draft and not any(failures):
         _, failure = _attempt(lambda: _commit(draft, snapshot, set(receipts)))
     if draft and (failure or any(failures)):
         draft.discard()
-    late = ranks.broadcast_object(_described(failure), doing)
+    late = ranks.broadcast_object(_described(failure), tag)
     _raise_first([*failures] if any(failures) else [late], f"saving {url}", failure)
 
 
@@ -63,12 +63,12 @@ def _described(error: Exception | None) -> str | None:
     return f"{type(error).__name__}: {error}"
 
 
-def _raise_first(failures: list[str | None], doing: str, cause: Exception | None) -> None:
+def _raise_first(failures: list[str | None], tag: str, cause: Exception | None) -> None:
     for rank, failure in enumerate(failures):
         if failure is not None:
             where = "" if len(set(failures)) == 1 else f" on rank {rank}"
             own = None if isinstance(cause, ShardingError) else cause
-            raise ShardingError(f"{doing[0].upper()}{doing[1:]} failed{where}. {failure}") from own
+            raise ShardingError(f"{tag[0].upper()}{tag[1:]} failed{where}. {failure}") from own
 
 
 def _write(snapshot: Snapshot, folder: Folder, name: str) -> Receipt:

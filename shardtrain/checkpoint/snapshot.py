@@ -13,12 +13,12 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.checkpoint import format, pickles
 from shardtrain.checkpoint.metadata import StoredTensor
-from shardtrain.checkpoint.tree import Path, rebuild
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
+from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store, region_of
+from shardtrain.trees import Path, rebuild
 
 
 @dataclass
@@ -56,7 +56,7 @@ def take_snapshot(
     values = {key: rebuild(value, splitter.visit, (key,)) for key, value in checkpoint.items()}
     entries = {
         format.rank_key(world.mesh.rank(at)): rebuild(own, splitter.as_rank(number))
-        for number, at in enumerate(world.positions)
+        for number, at in enumerate(world.coords)
     }
     if splitter.leads:
         entries[format.HEADER] = {"version": format.VERSION, "keys": list(values), **notes}
@@ -85,9 +85,9 @@ def _dumps(key: str, value: Any) -> bytes:
 class _Splitter:
     def __init__(self, world: World) -> None:
         self.world = world
-        self.leads = world.mesh.rank(world.positions[0]) == 0
+        self.leads = world.mesh.rank(world.coords[0]) == 0
         self.snapshot = Snapshot()
-        self._seen: dict[Store, StoredTensor] = {}
+        self._seen: dict[LocalShard, StoredTensor] = {}
 
     def as_rank(self, number: int) -> Any:
         return lambda value, path: (
@@ -96,7 +96,7 @@ class _Splitter:
 
     def visit(self, value: Any, path: Path) -> Any:
         if isinstance(value, Sharded):
-            return self._sharded(self._key(path), value.store)
+            return self._sharded(self._key(path), value.shard)
         if isinstance(value, Container) and str(path[0]).endswith("hyper_parameters"):
             return _detached(value)
         if not isinstance(value, Tensor):
@@ -120,16 +120,16 @@ class _Splitter:
             self.snapshot.pieces.append((key, Box((0,) * len(shape), shape), tensor))
         return format.reference(key, None)
 
-    def _sharded(self, key: str, store: Store) -> dict[str, Any]:
-        if store not in self._seen:
-            self._seen[store] = StoredTensor(store.layout.shape, store.local.dtype)
-            held = zip(store.world.positions, store.world.split(store.local), strict=True)
+    def _sharded(self, key: str, shard: LocalShard) -> dict[str, Any]:
+        if shard not in self._seen:
+            self._seen[shard] = StoredTensor(shard.layout.shape, shard.local.dtype)
+            held = zip(shard.world.coords, shard.world.split(shard.local), strict=True)
             with _torch.without_modes():
                 self.snapshot.pieces += [
                     (key, region.box, region_of(local, region))
                     for at, local in held
-                    if store.layout.is_first_copy(at)
-                    for region in store.layout.regions(at)
+                    if shard.layout.is_first_copy(at)
+                    for region in shard.layout.regions(at)
                 ]
-        self.snapshot.tensors[key] = self._seen[store]
-        return format.reference(key, store.name.rpartition("a copy of ")[2])
+        self.snapshot.tensors[key] = self._seen[shard]
+        return format.reference(key, shard.name.rpartition("a copy of ")[2])

@@ -17,8 +17,8 @@ from shardtrain.cli import targets
 from shardtrain.cli.compose import resolved
 from shardtrain.cli.ranks import is_single
 from shardtrain.errors import ConfigError
+from shardtrain.init import deferred_init
 from shardtrain.plan import values
-from shardtrain.runtime.deferred import deferred_init
 from shardtrain.tasks.extras import require
 from shardtrain.tasks.stream import SampleStream
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 
 Row = Mapping[str, Any]
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shardtrain.comm.links import Links
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.tree import Channel, LostRank, Terms, Tree
-from shardtrain.comm.watch import Watch, lost, parted
+from shardtrain.comm.watchdog import Watchdog, lost, parted
 from shardtrain.errors import OutOfStepError
 from shardtrain.plan.mesh import Mesh
 
@@ -24,13 +24,13 @@ _ALL_FAIL_WITHIN = 2.0  # seconds
 
 def trees_of(mesh: Mesh, rank: int) -> dict[str, Tree]:
     """Data ranks may use different weights inside a unit, so tensor peers have their own."""
-    first_peer = rank - mesh.position(rank).tensor
+    first_peer = rank - mesh.coord(rank).tensor
     members = {"world": range(mesh.size()), "tensor": range(first_peer, first_peer + mesh.tensor)}
     return {axis: Tree(ranks, rank) for axis, ranks in members.items() if len(ranks) > 1}
 
 
 class Hosts:
-    """Owns a rank's links, its locksteps and its watch.
+    """Owns a rank's links, its locksteps and its watchdog.
 
     Each purpose has a channel of its own, so that one's exchange never pairs with another's.
     """
@@ -40,7 +40,7 @@ class Hosts:
         neighbours = {other for tree in trees.values() for other in tree.neighbours}
         self._links = links = Links(store, rank, neighbours, timeout)
         self.locksteps = {axis: Lockstep(partial(self._confirm, axis)) for axis in trees}
-        self.watch = Watch(links, trees, self.locksteps, timeout)
+        self.watchdog = Watchdog(links, trees, self.locksteps, timeout)
         self._confirming = {axis: Channel(links, trees[axis], f"confirm {axis}") for axis in trees}
         self.channels = {axis: Channel(links, trees[axis], axis) for axis in trees}
         self._failing = Channel(links, trees["world"], "failing")
@@ -51,27 +51,27 @@ class Hosts:
         self._links.close()
 
     def result(self, future: "futures.Future[Terms | None]") -> Any:
-        self.watch.wait(lambda seconds: bool(futures.wait([future], seconds).done))
+        self.watchdog.wait(lambda seconds: bool(futures.wait([future], seconds).done))
         if isinstance(error := future.exception(), LostRank):
-            self.watch.fail_without(*error.args)
+            self.watchdog.fail_without(*error.args)
         return future.result()
 
     def _confirm(self, axis: str, count: int, event: str) -> None:
         if len(self.result(self._confirming[axis].start({(count, event): 1}))) > 1:
-            self.watch.explain(parted(axis, count, self._trees[axis]))
+            self.watchdog.explain(parted(axis, count, self._trees[axis]))
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
-        timeout, self.watch.timeout = self.watch.timeout, math.inf
+        timeout, self.watchdog.timeout = self.watchdog.timeout, math.inf
         try:
             yield
         finally:
-            self.watch.timeout = timeout
+            self.watchdog.timeout = timeout
 
     def abandon(self, error: BaseException) -> None:
         """If all ranks stop at the same point, the groups stay good for whoever catches it."""
-        self.watch.guarding = False  # the others may exit first
-        if self.watch.verdict is None:
+        self.watchdog.guarding = False  # the others may exit first
+        if self.watchdog.verdict is None:
             own: Terms = {
                 (axis, self._trees[axis].ranks[0], lockstep.count): 1
                 for axis, lockstep in self.locksteps.items()
@@ -80,7 +80,9 @@ class Hosts:
                 found: Any = self._failing.start(own).result(_ALL_FAIL_WITHIN)
                 if all(found[key] == len(self._trees[key[0]].ranks) for key in found):
                     return
-        self.watch.announce(f"Rank {self._links.rank} failed with {type(error).__name__}: {error}")
+        self.watchdog.announce(
+            f"Rank {self._links.rank} failed with {type(error).__name__}: {error}"
+        )
 
 
 class BackgroundChannel:
@@ -89,21 +91,21 @@ class BackgroundChannel:
     def __init__(self, channel: Channel, timeout: timedelta) -> None:
         self._channel, self._timeout = channel, timeout.total_seconds()
 
-    def gather_objects(self, value: Any, doing: str) -> list[Any]:
-        return unpickled(self._exchange({self._channel.tree.index: pickle.dumps(value)}, doing))
+    def gather_objects(self, value: Any, tag: str) -> list[Any]:
+        return unpickled(self._exchange({self._channel.tree.index: pickle.dumps(value)}, tag))
 
-    def broadcast_object(self, value: T, doing: str) -> T:
+    def broadcast_object(self, value: T, tag: str) -> T:
         own: Terms = {} if self._channel.tree.index else {0: pickle.dumps(value)}
-        return cast(T, unpickled(self._exchange(own, doing))[0])
+        return cast(T, unpickled(self._exchange(own, tag))[0])
 
-    def _exchange(self, terms: Terms, doing: str) -> Any:
+    def _exchange(self, terms: Terms, tag: str) -> Any:
         try:
             return self._channel.start(terms).result(self._timeout)
         except LostRank as error:
-            raise OutOfStepError(f"While {doing}: {lost(*error.args)}") from None
+            raise OutOfStepError(f"While {tag}: {lost(*error.args)}") from None
         except TimeoutError:
             raise OutOfStepError(
-                f"While {doing}, a rank waited {self._timeout:g} s for the others. If one is only"
+                f"While {tag}, a rank waited {self._timeout:g} s for the others. If one is only"
                 " slow, raise the strategy's timeout."
             ) from None
 

@@ -3,7 +3,7 @@
 Every rank learns the same script from the same events. A rank whose next event is the scripted one
 goes ahead without asking. Any other event needs all ranks to confirm it first, so a rank that
 leaves the script alone never starts its collective, and no data is ever swapped. It waits instead,
-and `Watch` turns that wait into an error.
+and `Watchdog` turns that wait into an error.
 """
 
 from collections import deque

@@ -21,7 +21,7 @@ from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
-from shardtrain.plan.mesh import Axis, Mesh, Position
+from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -83,7 +83,7 @@ class RealWorld(World):
     ) -> None:
         super().__init__(mesh, device)
         self.rank = dist.get_rank()
-        self._position = mesh.position(self.rank)
+        self._coord = mesh.coord(self.rank)
         backend = str(dist.get_backend())
         self._fake = backend == "fake"
         self._on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
@@ -119,12 +119,12 @@ class RealWorld(World):
     @property
     @override
     def failed(self) -> bool:
-        return self._hosts is not None and self._hosts.watch.verdict is not None
+        return self._hosts is not None and self._hosts.watchdog.verdict is not None
 
     @override
     def guard(self, on: bool) -> None:
         if self._hosts is not None:
-            self._hosts.watch.guarding = on
+            self._hosts.watchdog.guarding = on
 
     @override
     def abandon(self, error: BaseException) -> None:
@@ -141,8 +141,8 @@ class RealWorld(World):
 
     @property
     @override
-    def positions(self) -> Sequence[Position]:
-        return (self._position,)
+    def coords(self) -> Sequence[MeshCoord]:
+        return (self._coord,)
 
     @property
     @override
@@ -151,35 +151,35 @@ class RealWorld(World):
 
     @override
     def each(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(self._position, *args)
+        return function(self._coord, *args)
 
     @override
     def split(self, value: Any) -> list[Any]:
         return [value]
 
     @override
-    def reseed(self, seed: Callable[[Position], int]) -> None:
-        value = seed(self._position)
+    def reseed(self, seed: Callable[[MeshCoord], int]) -> None:
+        value = seed(self._coord)
         torch.default_generator.manual_seed(value)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(value)
 
     @override
-    def agree(self, doing: str, axis: Axis = "world") -> None:
+    def agree(self, tag: str, axis: Axis = "world") -> None:
         if self._hosts is not None:
-            self._hosts.watch.check()
+            self._hosts.watchdog.check()
         if lockstep := self._locksteps.get("tensor" if axis == "tensor" else "world"):
-            lockstep.step(doing)
+            lockstep.step(tag)
 
     @override
-    def begin_step(self, doing: str) -> None:
+    def begin_step(self, tag: str) -> None:
         for lockstep in self._locksteps.values():
-            lockstep.begin(doing)
+            lockstep.begin(tag)
 
     @override
-    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+    def add_up(self, counts: Counts, tag: str) -> Pending[Counts]:
         if self.mesh.size() > 1:
-            self._begin(HOST_EXCHANGE, "world", doing, 8 * len(counts))
+            self._begin(HOST_EXCHANGE, "world", tag, 8 * len(counts))
         if self._hosts is None:
             return Pending.done({key: count * self.mesh.size() for key, count in counts.items()})
         return Pending(partial(self._hosts.result, self._hosts.channels["world"].start(counts)))
@@ -189,10 +189,10 @@ class RealWorld(World):
         return 0 if self._fake else super().imbalance(digest)
 
     @override
-    def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
         if self.mesh.size(axis) == 1:
             return [value]
-        self.agree(doing, axis)
+        self.agree(tag, axis)
         return cast(list[Any], self._gather(value, axis))
 
     @override
@@ -213,10 +213,10 @@ class RealWorld(World):
         return None if found is None else unpickled(found)
 
     @override
-    def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
+    def broadcast_object(self, value: T, tag: str, source: int = 0, axis: Axis = "world") -> T:
         if self.mesh.size(axis) == 1:
             return value
-        self.agree(doing, axis)
+        self.agree(tag, axis)
         if self._hosts is None:
             self._count(HOST_EXCHANGE, axis, 0)
             return value
@@ -248,7 +248,7 @@ class RealWorld(World):
 
     def _wait_for_gloo(self, work: dist.Work) -> None:
         assert self._hosts is not None
-        watch, failures = self._hosts.watch, []
+        watchdog, failures = self._hosts.watchdog, []
 
         def finished(seconds: float) -> bool:
             try:
@@ -262,10 +262,10 @@ class RealWorld(World):
                 failures.append(str(error).splitlines()[0])
                 return True
 
-        watch.wait(finished)
+        watchdog.wait(finished)
         if failures:
             cause = f"A collective failed on rank {self.rank}: {failures[0]}"
-            watch.fail(cause, unless_within=_SECONDS_FOR_FIRST_CAUSE)
+            watchdog.fail(cause, unless_within=_SECONDS_FOR_FIRST_CAUSE)
 
     @override
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:

@@ -15,7 +15,7 @@ from shardtrain import _torch
 from shardtrain.comm.algorithms import COMBINE
 from shardtrain.comm.world import Counts, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
-from shardtrain.plan.mesh import Axis, Mesh, Position
+from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 
@@ -80,13 +80,13 @@ class SimulatedWorld(World):
     def __init__(self, mesh: Mesh, mode: Any) -> None:
         super().__init__(mesh, torch.device("cpu"))
         self._mode = mode
-        self._positions = [mesh.position(rank) for rank in range(mesh.size())]
+        self._coords = [mesh.coord(rank) for rank in range(mesh.size())]
         self._groups: dict[Axis, tuple[tuple[int, ...], ...]] = {}
 
     @property
     @override
-    def positions(self) -> Sequence[Position]:
-        return self._positions
+    def coords(self) -> Sequence[MeshCoord]:
+        return self._coords
 
     @property
     @override
@@ -97,7 +97,7 @@ class SimulatedWorld(World):
 
     @override
     def each(self, function: Callable[..., Any], *args: Any) -> Any:
-        by_rank = zip(self._positions, *map(self.split, args), strict=True)
+        by_rank = zip(self._coords, *map(self.split, args), strict=True)
         with _torch.without_modes():
             return self.join([function(*own) for own in by_rank])
 
@@ -109,7 +109,7 @@ class SimulatedWorld(World):
             return value.values
         if type(value) in (list, tuple) and value:
             return [type(value)(own) for own in zip(*map(self.split, value), strict=True)]
-        return [value] * len(self._positions)
+        return [value] * len(self._coords)
 
     def join(self, values: list[Any]) -> Any:
         """One value that stands for these, one per rank: the inverse of `split`."""
@@ -139,30 +139,30 @@ class SimulatedWorld(World):
             _torch.random_states_by_rank(self._mode)[rank] = (own, {})
 
     @override
-    def reseed(self, seed: Callable[[Position], int]) -> None:
-        def reseeded(at: Position, state: Tensor) -> Tensor:
+    def reseed(self, seed: Callable[[MeshCoord], int]) -> None:
+        def reseeded(at: MeshCoord, state: Tensor) -> Tensor:
             torch.default_generator.set_state(state)
             return torch.default_generator.manual_seed(seed(at)).get_state()
 
         self.set_random_state((self.each(reseeded, self.random_state()[0]), None))
 
     @override
-    def agree(self, doing: str, axis: Axis = "world") -> None:
+    def agree(self, tag: str, axis: Axis = "world") -> None:
         """Python runs once for all ranks, so they always do."""
 
     @override
-    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+    def add_up(self, counts: Counts, tag: str) -> Pending[Counts]:
         return Pending.done({key: sum(self.split(count)) for key, count in counts.items()})
 
     @override
-    def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
         return [
-            self.broadcast_object(value, doing, source, axis)
+            self.broadcast_object(value, tag, source, axis)
             for source in range(self.mesh.size(axis))
         ]
 
     @override
-    def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
+    def broadcast_object(self, value: T, tag: str, source: int = 0, axis: Axis = "world") -> T:
         values = self.split(value)
         if all(own is value for own in values):
             return value

@@ -5,7 +5,7 @@ from typing import Protocol
 from shardtrain.comm.world import Counts, Pending, World
 
 
-class Rider(Protocol):
+class Participant(Protocol):
     """Something that the ranks must agree on in every step, though not at once."""
 
     def counts(self) -> Counts: ...
@@ -16,27 +16,27 @@ class Rider(Protocol):
 
 class StepExchange:
     """Owns the exchange that is under way. It starts when a backward ends, and goes on behind the
-    last reductions and the optimizer. Riders hear each result before the next exchange starts."""
+    last reductions and the optimizer. Participants hear each result before the next one starts."""
 
     def __init__(self, world: World) -> None:
-        self.riders: list[Rider] = []
+        self.participants: list[Participant] = []
         self._world = world
-        self._unsettled: tuple[Pending[Counts], list[Rider]] | None = None
+        self._unsettled: tuple[Pending[Counts], list[Participant]] | None = None
 
-    def start(self, counts: Counts, doing: str) -> Pending[Counts]:
+    def start(self, counts: Counts, tag: str) -> Pending[Counts]:
         self.settle()
-        for rider in self.riders:
-            counts = {**counts, **rider.counts()}
-        totals = self._world.add_up(counts, doing)
-        self._unsettled = totals, list(self.riders)
+        for participant in self.participants:
+            counts = {**counts, **participant.counts()}
+        totals = self._world.add_up(counts, tag)
+        self._unsettled = totals, list(self.participants)
         return totals
 
     def settle(self) -> None:
         if self._unsettled is not None:
-            (pending, riders), self._unsettled = self._unsettled, None
+            (pending, participants), self._unsettled = self._unsettled, None
             totals = pending.wait()
-            for rider in riders:
-                rider.settle(totals)
+            for participant in participants:
+                participant.settle(totals)
 
     def reset(self) -> None:
-        self.riders, self._unsettled = [], None
+        self.participants, self._unsettled = [], None

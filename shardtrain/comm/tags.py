@@ -1,6 +1,6 @@
 """Kinds of event, each with the cure for ranks that part ways at one.
 
-What a collective is `doing` may be any text. These classes mark the texts that have a cure.
+A collective's tag may be any text. These classes mark the texts that have a cure.
 """
 
 from collections.abc import Iterable

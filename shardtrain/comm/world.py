@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardtrain.plan.mesh import Axis, Mesh, Position
+from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 Op = Literal["sum", "max", "min"]
@@ -47,23 +47,23 @@ class Pending(Generic[T]):
 class Objects(Protocol):
     """Exchanges of Python values between all ranks."""
 
-    def gather_objects(self, value: Any, doing: str) -> list[Any]: ...
+    def gather_objects(self, value: Any, tag: str) -> list[Any]: ...
 
-    def broadcast_object(self, value: T, doing: str) -> T: ...
+    def broadcast_object(self, value: T, tag: str) -> T: ...
 
 
 class _Alone:
-    def gather_objects(self, value: Any, doing: str) -> list[Any]:
+    def gather_objects(self, value: Any, tag: str) -> list[Any]:
         return [value]
 
-    def broadcast_object(self, value: T, doing: str) -> T:
+    def broadcast_object(self, value: T, tag: str) -> T:
         return value
 
 
 class World(ABC):
     """The ranks of a job.
 
-    Collectives take contiguous tensors and record no gradient. `doing` says what for ("gathering
+    Collectives take contiguous tensors and record no gradient. `tag` says what for ("gathering
     net.blocks.0"): ranks that are doing different things get an error before any data moves.
     """
 
@@ -86,7 +86,7 @@ class World(ABC):
 
     @property
     @abstractmethod
-    def positions(self) -> Sequence[Position]:
+    def coords(self) -> Sequence[MeshCoord]:
         """The ranks that this process plays."""
 
     @property
@@ -104,30 +104,30 @@ class World(ABC):
 
     @abstractmethod
     def split(self, value: Any) -> list[Any]:
-        """The value that each of `positions` has."""
+        """The value that each of `coords` has."""
 
     @abstractmethod
-    def agree(self, doing: str, axis: Axis = "world") -> None:
+    def agree(self, tag: str, axis: Axis = "world") -> None:
         """Raise, here or at a later wait, unless all ranks are doing this. Usually free."""
 
-    def begin_step(self, doing: str) -> None:  # noqa: B027
+    def begin_step(self, tag: str) -> None:  # noqa: B027
         """Agree that a step begins, which is expected to go like the last one with this text."""
 
     # Exchanges between hosts. None of them waits for the device.
 
     @abstractmethod
-    def add_up(self, counts: Counts, doing: str) -> Pending[Counts]:
+    def add_up(self, counts: Counts, tag: str) -> Pending[Counts]:
         """All ranks' sums. It goes on in the background, and need not be waited for."""
 
-    def any_rank(self, flags: Sequence[bool], doing: str) -> list[bool]:
+    def any_rank(self, flags: Sequence[bool], tag: str) -> list[bool]:
         """For each flag, whether some rank set it."""
-        totals = self.add_up({n: flag for n, flag in enumerate(flags) if flag}, doing).wait()
+        totals = self.add_up({n: flag for n, flag in enumerate(flags) if flag}, tag).wait()
         return [bool(totals.get(number)) for number in range(len(flags))]
 
     def imbalance(self, digest: Any) -> Any:
         """A count whose sum over all ranks is 0 only if tensor peers have equal digests."""
 
-        def term(at: Position, digest: int) -> int:
+        def term(at: MeshCoord, digest: int) -> int:
             salted = hash((digest, self.mesh.data_rank(at)))
             return salted if at.tensor else salted * (1 - self.mesh.tensor)
 
@@ -146,67 +146,67 @@ class World(ABC):
         return nullcontext()
 
     @abstractmethod
-    def gather_objects(self, value: Any, doing: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
         """Every member's value, in rank order."""
 
     @abstractmethod
-    def broadcast_object(self, value: T, doing: str, source: int = 0, axis: Axis = "world") -> T:
+    def broadcast_object(self, value: T, tag: str, source: int = 0, axis: Axis = "world") -> T:
         """The value of the member numbered `source`."""
 
-    def barrier(self, doing: str) -> None:
-        self.any_rank([False], doing)
+    def barrier(self, tag: str) -> None:
+        self.any_rank([False], tag)
 
     def all_gather(
-        self, local: Tensor, axis: Axis, doing: str, sizes: Sizes = None
+        self, local: Tensor, axis: Axis, tag: str, sizes: Sizes = None
     ) -> Pending[Tensor]:
         """Join the members' 1-D tensors. Alone on the axis, this returns `local` itself."""
         if self.mesh.size(axis) == 1:
             return Pending.done(local)
         own = self.split(sizes)[0]
         total = self._numel(local) * self.mesh.size(axis) if own is None else sum(own)
-        self._begin("all_gather", axis, doing, total * local.element_size())
+        self._begin("all_gather", axis, tag, total * local.element_size())
         return self._all_gather(local, axis, sizes)
 
     def reduce_scatter(
-        self, whole: Tensor, axis: Axis, doing: str, sizes: Sizes = None
+        self, whole: Tensor, axis: Axis, tag: str, sizes: Sizes = None
     ) -> Pending[Tensor]:
         """Sum a 1-D tensor, which is used up, and keep this member's part."""
         if self.mesh.size(axis) == 1:
             return Pending.done(whole)
-        self._begin("reduce_scatter", axis, doing, self._numel(whole) * whole.element_size())
+        self._begin("reduce_scatter", axis, tag, self._numel(whole) * whole.element_size())
         return self._reduce_scatter(whole, axis, sizes)
 
-    def all_reduce(self, tensor: Tensor, axis: Axis, doing: str, op: Op = "sum") -> Pending[Tensor]:
+    def all_reduce(self, tensor: Tensor, axis: Axis, tag: str, op: Op = "sum") -> Pending[Tensor]:
         """Reduce in place."""
         if self.mesh.size(axis) == 1:
             return Pending.done(tensor)
-        self._begin("all_reduce", axis, doing, self._numel(tensor) * tensor.element_size())
+        self._begin("all_reduce", axis, tag, self._numel(tensor) * tensor.element_size())
         return self._all_reduce(tensor, axis, op)
 
-    def broadcast(self, tensor: Tensor, axis: Axis, doing: str) -> Pending[Tensor]:
+    def broadcast(self, tensor: Tensor, axis: Axis, tag: str) -> Pending[Tensor]:
         """Overwrite with the first member's values."""
         if self.mesh.size(axis) == 1:
             return Pending.done(tensor)
-        self._begin("broadcast", axis, doing, self._numel(tensor) * tensor.element_size())
+        self._begin("broadcast", axis, tag, self._numel(tensor) * tensor.element_size())
         return self._broadcast(tensor, axis)
 
     def all_to_all(
-        self, tensor: Tensor, axis: Axis, doing: str, sent: Sequence[int], received: Sequence[int]
+        self, tensor: Tensor, axis: Axis, tag: str, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[Tensor]:
         """Send `sent[i]` rows to member `i`, and join the `received[i]` rows that it sends here."""
         if self.mesh.size(axis) == 1:
             return Pending.done(tensor)
         rows = max(sum(self.split(sent)[0]), sum(self.split(received)[0]))
         self._begin(
-            "all_to_all", axis, doing, rows * tensor.shape[1:].numel() * tensor.element_size()
+            "all_to_all", axis, tag, rows * tensor.shape[1:].numel() * tensor.element_size()
         )
         return self._all_to_all(tensor, axis, sent, received)
 
     def _numel(self, tensor: Tensor) -> int:
         return int(self.split(tensor)[0].numel())
 
-    def _begin(self, kind: str, axis: Axis, doing: str, nbytes: int) -> None:
-        self.agree(doing, axis)
+    def _begin(self, kind: str, axis: Axis, tag: str, nbytes: int) -> None:
+        self.agree(tag, axis)
         self._count(kind, axis, nbytes)
 
     def _count(self, kind: str, axis: Axis, nbytes: int) -> None:
@@ -241,7 +241,7 @@ class World(ABC):
             torch.cuda.set_rng_state(state[1], self.device)
 
     @abstractmethod
-    def reseed(self, seed: Callable[[Position], int]) -> None:
+    def reseed(self, seed: Callable[[MeshCoord], int]) -> None:
         """Seed each rank's torch generators. `seed` may draw from the rank's CPU generator."""
 
     @property

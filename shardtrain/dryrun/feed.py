@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from shardtrain import _torch
 from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
 from shardtrain.dryrun.job import seed_all
-from shardtrain.plan.mesh import Mesh, Position
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
+from shardtrain.plan.mesh import Mesh, MeshCoord
 
 Seat = tuple[int, int]  # data rank and tensor rank, which mean the same on the reference's mesh
 Batches = dict[Seat, Any]
@@ -33,7 +33,7 @@ class Reader:
 
     acting: "Reader | None" = None
 
-    def __init__(self, mesh: Mesh, at: Position) -> None:
+    def __init__(self, mesh: Mesh, at: MeshCoord) -> None:
         self.mesh, self.at = mesh, at
         self.asked_for_rank = False
         self._random: Any = None
@@ -105,7 +105,7 @@ class Source:
 
     def _loader(self, seat: Seat) -> tuple[Reader, Any]:
         if seat not in self._loaders:
-            reader = Reader(self._mesh, self._mesh.position(seat[0] * self._mesh.tensor + seat[1]))
+            reader = Reader(self._mesh, self._mesh.coord(seat[0] * self._mesh.tensor + seat[1]))
             self._loaders[seat] = reader, self._build(reader)
         return self._loaders[seat]
 
@@ -197,7 +197,7 @@ class Feed:
         return combined if isinstance(given, CombinedLoader) else combined.iterables
 
     def _open(self, trainer: Any, stage: RunningStage, hook: Callable[[], Any]) -> None:
-        world, built = trainer.strategy.world, dict[Position, Any]()
+        world, built = trainer.strategy.world, dict[MeshCoord, Any]()
 
         def request(reader: Reader) -> Any:
             if reader.at not in built:
@@ -211,12 +211,12 @@ class Feed:
             with reader.act():
                 shuffle = stage == RunningStage.TRAINING and not trainer.overfit_batches
                 loader = trainer._data_connector._prepare_dataloader(loader, shuffle, stage)
-            return self._tamed(loader, alone=len(world.positions) == 1)
+            return self._tamed(loader, alone=len(world.coords) == 1)
 
         mesh = world.mesh
-        first = Reader(mesh, world.positions[0])
+        first = Reader(mesh, world.coords[0])
         self._shapes[stage] = request(first)
-        seats = [(mesh.data_rank(at), at.tensor) for at in world.positions]
+        seats = [(mesh.data_rank(at), at.tensor) for at in world.coords]
         count = len(_combined(self._shapes[stage]).flattened)
         self.sources[stage] = [Source(mesh, partial(build, n), seats) for n in range(count)]
 

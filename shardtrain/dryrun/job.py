@@ -23,9 +23,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from shardtrain.errors import ConfigError
+from shardtrain.patching import patched
 from shardtrain.plan.config import MeshSizes, ShardingConfig
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy.patching import patched
 
 # These write files, draw on the terminal or watch the clock, and change no numbers.
 _LEFT_OUT = (

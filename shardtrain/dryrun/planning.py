@@ -15,11 +15,11 @@ from shardtrain.checkpoint import find
 from shardtrain.dryrun.job import Job, Stop
 from shardtrain.dryrun.playing import Weightless
 from shardtrain.dryrun.report import Stage
+from shardtrain.engine.optimizers import elementwise_classes
+from shardtrain.init import deferred_init
 from shardtrain.plan import summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
-from shardtrain.runtime.deferred import deferred_init
-from shardtrain.runtime.optimizers import elementwise_classes
 from shardtrain.strategy.strategy import AUTOCAST_DTYPES
 
 
@@ -40,7 +40,7 @@ def weightless_module(job: Job) -> LightningModule:
             return job.module()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if "Deferred" not in str(error) and "deferred" not in Path(frames[-1].filename).parts:
+        if "Deferred" not in str(error) and Path(frames[-1].filename).parent.name != "init":
             raise
     return job.module()  # its constructor does something that cannot be recorded
 

@@ -13,9 +13,9 @@ from typing_extensions import override
 from shardtrain import _torch
 from shardtrain.comm.real import DEFAULT_TIMEOUT, RealWorld
 from shardtrain.comm.world import World
+from shardtrain.init import deferred_init
+from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
-from shardtrain.runtime.deferred import deferred_init
-from shardtrain.strategy.patching import patched
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
 
@@ -74,9 +74,7 @@ class Playing(MeshStrategy):
     def set_world_ranks(self) -> None:
         super().set_world_ranks()
         if self._played is not None and self.cluster_environment is not None:
-            self.cluster_environment.set_global_rank(
-                self._played.mesh.rank(self._played.positions[0])
-            )
+            self.cluster_environment.set_global_rank(self._played.mesh.rank(self._played.coords[0]))
 
     @override
     def _join_world(self) -> World:

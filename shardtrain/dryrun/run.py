@@ -22,9 +22,9 @@ from shardtrain.dryrun.processes import check_processes
 from shardtrain.dryrun.report import Report, Stage
 from shardtrain.dryrun.settings import Check, read_check
 from shardtrain.errors import ConfigError
+from shardtrain.init import is_deferred
 from shardtrain.plan import values
 from shardtrain.plan.config import load_config
-from shardtrain.runtime.deferred import is_deferred
 
 _NOT_ASKED_FOR = {
     "capacity": "Memory: the capacity stage was not asked for.",

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
-from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.mesh import AXES, Mesh
 from shardtrain.plan.plan import Options
 from shardtrain.plan.rules import Rule, read_rules
 from shardtrain.plan.source import plain_data
@@ -19,7 +19,6 @@ from shardtrain.plan.source import plain_data
 REST = -1  # the size of the axis that takes the ranks that are left
 MAX_RANKS = 2**18
 
-_AXES = ("replicate", "shard", "tensor")
 _DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -48,7 +47,7 @@ class ShardingConfig:
 
     def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
         require_possible_size(world_size)
-        sizes = {axis: getattr(self.mesh, axis) for axis in _AXES}
+        sizes = {axis: getattr(self.mesh, axis) for axis in AXES}
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
         if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
@@ -88,7 +87,7 @@ def load_config(
 
 
 def _read_mesh(key: str, value: object) -> MeshSizes:
-    given = values.fields(key, value, _AXES)
+    given = values.fields(key, value, AXES)
     sizes = {axis: values.integer(f"{key}.{axis}", size) for axis, size in given.items()}
     for axis, size in sizes.items():
         if size < 1 and size != REST:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import MeshCoord
 
 Shape = tuple[int, ...]
 Span = tuple[int, int]  # start and length
@@ -98,7 +98,7 @@ class Layout:
             return self.shape
         return _with(self.shape, self.cut.dim, self.cut.length(tensor_rank))
 
-    def boxes(self, at: Position) -> tuple[Box, ...]:
+    def boxes(self, at: MeshCoord) -> tuple[Box, ...]:
         """The rank's boxes, in the slice's coordinates and the local tensor's order."""
         shape, placement = self.slice_shape(at.tensor), self.placement
         if isinstance(placement, Boxes):
@@ -109,12 +109,12 @@ class Layout:
         )
         return tuple(_boxes_of_run(shape, start, start + length))
 
-    def local_numel(self, at: Position) -> int:
+    def local_numel(self, at: MeshCoord) -> int:
         if isinstance(self.placement, Flat):
             return self.placement.span(prod(self.slice_shape(at.tensor)), at.shard)[1]
         return sum(box.numel for box in self.boxes(at))
 
-    def regions(self, at: Position) -> Iterator[Region]:
+    def regions(self, at: MeshCoord) -> Iterator[Region]:
         """The rank's boxes in the whole tensor's coordinates."""
         start = 0
         for box in self.boxes(at):
@@ -122,7 +122,7 @@ class Layout:
                 yield Region(whole, start, box.sizes, within)
             start += box.numel
 
-    def is_first_copy(self, at: Position) -> bool:
+    def is_first_copy(self, at: MeshCoord) -> bool:
         """True on exactly one of the ranks that hold any given element."""
         return (
             at.replicate == 0

@@ -1,56 +1,82 @@
-"""The three axes along which ranks are arranged."""
+"""The named axes along which ranks are arranged, and the sets of ranks that they span."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from typing import Literal, NamedTuple
 
-# "data" spans replicate and shard; "model" spans shard and tensor, one whole copy of the weights.
-Axis = Literal["replicate", "shard", "tensor", "data", "model", "world"]
 
-_SPANS: dict[Axis, tuple[bool, bool, bool]] = {
-    "replicate": (True, False, False),
-    "shard": (False, True, False),
-    "tensor": (False, False, True),
-    "data": (True, True, False),
-    "model": (False, True, True),
-    "world": (True, True, True),
+class MeshCoord(NamedTuple):
+    """Where one rank sits. The last axis counts fastest, so that tensor peers share a node."""
+
+    replicate: int = 0
+    shard: int = 0
+    tensor: int = 0
+
+
+AXES = MeshCoord._fields
+Axis = Literal["replicate", "shard", "tensor", "data", "gradient", "metric", "model", "world"]
+# Code names a set of ranks by its role, so a new axis joins the roles here and nowhere else.
+SPANS: dict[Axis, tuple[str, ...]] = {
+    "replicate": ("replicate",),
+    "shard": ("shard",),
+    "tensor": ("tensor",),
+    "data": ("replicate", "shard"),  # read different batches
+    "gradient": ("replicate", "shard"),  # hold terms of one gradient, which are summed
+    "metric": ("replicate", "shard"),  # hold different values of a logged metric
+    "model": ("shard", "tensor"),  # hold one copy of the weights between them
+    "world": AXES,
 }
-
-
-class Position(NamedTuple):
-    """Where one rank sits in the mesh."""
-
-    replicate: int
-    shard: int
-    tensor: int
+# Roles with the same span are one process group, and one line of a report.
+FIRST_NAME: dict[Axis, Axis] = {
+    axis: next(name for name in SPANS if SPANS[name] == span) for axis, span in SPANS.items()
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """Axis sizes. Ranks are numbered with `tensor` fastest, so tensor peers share a node."""
+    """The size of each axis."""
 
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
 
+    @cached_property
+    def _sizes(self) -> dict[Axis, int]:
+        return {axis: prod(getattr(self, name) for name in span) for axis, span in SPANS.items()}
+
     def size(self, axis: Axis = "world") -> int:
-        replicate, shard, tensor = _SPANS[axis]
-        return self.replicate**replicate * self.shard**shard * self.tensor**tensor
+        return self._sizes[axis]
 
-    def position(self, rank: int) -> Position:
-        data, tensor = divmod(rank, self.tensor)
-        return Position(*divmod(data, self.shard), tensor)
+    @property
+    def gradient_divisor(self) -> int:
+        """DDP's: one for each batch of a step, however many ranks compute it."""
+        return self.size("data")
 
-    def rank(self, position: Position) -> int:
-        return self.data_rank(position) * self.tensor + position.tensor
+    def coord(self, rank: int) -> MeshCoord:
+        indices = {}
+        for name in reversed(AXES):
+            rank, indices[name] = divmod(rank, getattr(self, name))
+        return MeshCoord(**indices)
 
-    def data_rank(self, position: Position) -> int:
-        """Which batch of a step this rank gets. Tensor peers get the same one."""
-        return position.replicate * self.shard + position.shard
+    def index(self, at: MeshCoord, axis: Axis) -> int:
+        """The rank's number among those that differ from it only along `axis`."""
+        index = 0
+        for name in SPANS[axis]:
+            index = index * getattr(self, name) + getattr(at, name)
+        return index
+
+    def rank(self, at: MeshCoord) -> int:
+        return self.index(at, "world")
+
+    def data_rank(self, at: MeshCoord) -> int:
+        """Which batch of a step this rank gets."""
+        return self.index(at, "data")
 
     def groups(self, axis: Axis) -> tuple[tuple[int, ...], ...]:
         """Every set of ranks that differ only along `axis`."""
-        groups: dict[tuple[int, ...], list[int]] = {}
+        origin = dict.fromkeys(SPANS[axis], 0)
+        groups: dict[MeshCoord, list[int]] = {}
         for rank in range(self.size()):
-            fixed = zip(self.position(rank), _SPANS[axis], strict=True)
-            groups.setdefault(tuple(at for at, spanned in fixed if not spanned), []).append(rank)
-        return tuple(tuple(group) for group in groups.values())
+            groups.setdefault(self.coord(rank)._replace(**origin), []).append(rank)
+        return tuple(map(tuple, groups.values()))

@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import (
 )
 
 from shardtrain.comm.world import World
-from shardtrain.runtime.buffers import Buffers
-from shardtrain.strategy.patching import patched
+from shardtrain.parallel.data.buffers import Buffers
+from shardtrain.patching import patched
 
 
 def share_buffers(callbacks: list[Any], world: World) -> None:

@@ -4,6 +4,7 @@ import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from shardtrain.checkpoint.load import load
 from shardtrain.checkpoint.save import save, together
 from shardtrain.checkpoint.snapshot import Snapshot, take_snapshot
 from shardtrain.errors import ShardingError
-from shardtrain.strategy import bookmark, data_position, model_checkpoint
+from shardtrain.strategy import data_position, loop_state, model_checkpoint
 from shardtrain.strategy.ranks import MeshStrategy
 
 
@@ -41,8 +42,8 @@ class CheckpointingStrategy(MeshStrategy):
     _last_saved: str | None = None
     _initial: tuple[pl.LightningModule, frozen.Checksums] | None = None
     _left_out: Mapping[str, int] = {}  # by the checkpoint that is being loaded
-    _resumption: bookmark.Resumption | None = None
-    _final_bookmark: bookmark.Bookmark | None = None  # teardown forgets the loaders' state
+    _resumption: loop_state.Resumption | None = None
+    _final_loop_state: loop_state.LoopState | None = None  # teardown forgets the loaders' state
     _is_set_up = False
 
     @property
@@ -55,7 +56,7 @@ class CheckpointingStrategy(MeshStrategy):
     @property
     def _first_rank(self) -> int:
         """Of those that this process plays."""
-        return self.global_rank if self._world is None else self.mesh.rank(self.world.positions[0])
+        return self.global_rank if self._world is None else self.mesh.rank(self.world.coords[0])
 
     def _note_initial_weights(self) -> None:
         is_new = self._initial is None or self._initial[0] is not self._module
@@ -109,7 +110,7 @@ class CheckpointingStrategy(MeshStrategy):
 
     def _take_snapshot(self, checkpoint: dict[str, Any], left_out: Mapping[str, int]) -> Snapshot:
         module, world = self._module, self.world
-        notes = {"mesh": vars(world.mesh), "frozen": left_out}
+        notes = {"mesh": asdict(world.mesh), "frozen": left_out}
         if self._first_rank == 0:
             notes["transformers"] = huggingface.describe(module)
         if left_out:
@@ -117,17 +118,17 @@ class CheckpointingStrategy(MeshStrategy):
             for name in left_out:
                 weights.pop(name, None)
             checkpoint = {**checkpoint, format.WEIGHTS: weights}
-        snapshot = take_snapshot(checkpoint, world, notes, self._bookmark())
+        snapshot = take_snapshot(checkpoint, world, notes, self._loop_state())
         if self._last_saved is None and (reason := snapshot.distrust()):
             rank_zero_warn(f"This checkpoint will not load by default. {reason}")
         if self._saves_in_background:
             snapshot.detach()
         return snapshot
 
-    def _bookmark(self) -> bookmark.Bookmark:
+    def _loop_state(self) -> loop_state.LoopState:
         if self._resumption is not None and not self._resumption.has_begun:
             return self._resumption.unused()
-        return self._final_bookmark or bookmark.take(self._module.trainer, self.world)
+        return self._final_loop_state or loop_state.take(self._module.trainer, self.world)
 
     def finish_saving(self) -> None:
         """Wait until every checkpoint is on the disk. Every rank must call this."""
@@ -183,7 +184,7 @@ class CheckpointingStrategy(MeshStrategy):
         self._left_out = loaded.header.get("frozen", {})
         # Lightning's tuners also load checkpoints, in the middle of a run.
         if resuming and not self._is_set_up:
-            self._resumption = bookmark.resumption(trainer, world, loaded)
+            self._resumption = loop_state.resumption(trainer, world, loaded)
         return loaded.checkpoint
 
     @override
@@ -213,7 +214,7 @@ class CheckpointingStrategy(MeshStrategy):
 
     @override
     def on_train_start(self) -> None:
-        self._final_bookmark = None
+        self._final_loop_state = None
         if self._resumption is not None and not self._resumption.has_begun:
             self._resumption.on_train_start()
 
@@ -223,7 +224,7 @@ class CheckpointingStrategy(MeshStrategy):
 
     @override
     def on_train_end(self) -> None:
-        self._final_bookmark = self._bookmark()
+        self._final_loop_state = self._loop_state()
         self.finish_saving()
 
     def _start_checkpointing(self, trainer: pl.Trainer) -> None:
@@ -241,7 +242,7 @@ class CheckpointingStrategy(MeshStrategy):
         if self._resumption is not None:
             self._resumption.end()
             if not self._resumption.has_begun:
-                self._final_bookmark = self._resumption.unused()
+                self._final_loop_state = self._resumption.unused()
         was_set_up, self._is_set_up, self._resumption = self._is_set_up, False, None
         if was_set_up:
             model_checkpoint.detach(self._module.trainer)

@@ -24,8 +24,8 @@ def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
     if name not in _OPS:
         raise ShardingError(f"Cannot reduce by {name!r}. Use one of: {', '.join(_OPS)}.")
     value = tensor.detach()[...].to(world.device, copy=True, memory_format=torch.contiguous_format)
-    doing = Synced(f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as in self.log")
-    value = world.all_reduce(value, "data", doing, _OPS[name]).wait()
+    tag = Synced(f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as in self.log")
+    value = world.all_reduce(value, "data", tag, _OPS[name]).wait()
     if name in ("mean", "avg"):
         value = value / world.mesh.size("data")
     with torch.no_grad():
@@ -42,9 +42,9 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
         ctx.world, ctx.device = world, tensor.device
-        ctx.doing = Synced(f"self.all_gather of {tensor.dtype} {list(tensor.shape)}")
+        ctx.tag = Synced(f"self.all_gather of {tensor.dtype} {list(tensor.shape)}")
         flat = tensor.to(world.device, copy=True, memory_format=torch.contiguous_format).view(-1)
-        joined = world.all_gather(flat, "data", ctx.doing).wait()
+        joined = world.all_gather(flat, "data", ctx.tag).wait()
         return joined.view(world.mesh.size("data"), *tensor.shape).to(tensor.device, copy=True)
 
     @staticmethod
@@ -52,5 +52,5 @@ class _AllGather(torch.autograd.Function):
         flat = gradient.to(ctx.world.device, copy=True, memory_format=torch.contiguous_format).view(
             -1
         )
-        part = ctx.world.reduce_scatter(flat, "data", f"the backward of {ctx.doing}").wait()
+        part = ctx.world.reduce_scatter(flat, "data", f"the backward of {ctx.tag}").wait()
         return part.view(gradient.shape[1:]).to(ctx.device), None

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
-from shardtrain.checkpoint.tree import rebuild
 from shardtrain.strategy.worker_generators import KeepsGenerators
+from shardtrain.trees import rebuild
 
 Place = dict[str, Any]
 

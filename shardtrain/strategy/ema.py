@@ -115,13 +115,13 @@ class ShardedEMA(pl.Callback):
 
 def _memory_of(tensor: Tensor) -> object:
     """The same for a weight and its aliases, whatever name a state dict gives them."""
-    return tensor.store if isinstance(tensor, Sharded) else tensor.data_ptr()
+    return tensor.shard if isinstance(tensor, Sharded) else tensor.data_ptr()
 
 
 def _laid_out_like(weight: Tensor, average: Tensor) -> Tensor:
     """An average from a checkpoint, or from an earlier Trainer, may lie elsewhere."""
     if isinstance(weight, Sharded):
-        if isinstance(average, Sharded) and average.store.matches(weight.store):
+        if isinstance(average, Sharded) and average.shard.matches(weight.shard):
             return average
     elif not isinstance(average, Sharded):
         return average.to(weight.device)

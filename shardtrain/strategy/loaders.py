@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from shardtrain.comm.tags import EndOfData
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
-from shardtrain.runtime.units import gathered
-from shardtrain.strategy.patching import patched
+from shardtrain.parallel.data.units import gathered
+from shardtrain.patching import patched
 
 
 class TrainingLoaders:

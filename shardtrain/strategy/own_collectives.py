@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.trainer.connectors import data_connector
 
 from shardtrain.comm.world import World
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 
 
 @contextmanager

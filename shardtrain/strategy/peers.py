@@ -35,9 +35,9 @@ class TensorPeers:
         self._batches = 0  # a digest of those that have not been compared
         self._rewound = False
         # Simulated ranks cannot decide apart, and their exchanges cost nothing.
-        self._always_meet = len(world.positions) > 1
+        self._always_meet = len(world.coords) > 1
         self._adopt(world.broadcast_object(self._state(), "sharing random generators", 0, "tensor"))
-        world.attached(StepExchange).riders.append(self)
+        world.attached(StepExchange).participants.append(self)
 
     def start_batch(self, batch: Any, *, training: bool) -> None:
         """Called before the batch moves to the device, so that the host need not wait for it."""
@@ -52,8 +52,8 @@ class TensorPeers:
             self._compare(world.gather_objects(own, "comparing batches", "tensor"))
         elif (shapes := [getattr(leaf, "shape", None) for leaf in leaves]) != self._shapes:
             # At once: a collective of tensors that differ in size would crash or hang.
-            self._shapes, doing = shapes, NewShapes("starting a batch of new shapes")
-            self._compare(world.gather_objects(own, doing, "tensor"))
+            self._shapes, tag = shapes, NewShapes("starting a batch of new shapes")
+            self._compare(world.gather_objects(own, tag, "tensor"))
         else:
             world.agree("starting a batch of the last one's shapes", "tensor")
             self._start_steadily(own)

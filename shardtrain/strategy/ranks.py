@@ -65,7 +65,7 @@ class MeshStrategy(ParallelStrategy):
         mesh = self.mesh
         return {
             "num_replicas": mesh.size("data"),
-            "rank": mesh.data_rank(mesh.position(self.global_rank)),
+            "rank": mesh.data_rank(mesh.coord(self.global_rank)),
         }
 
     def set_world_ranks(self) -> None:

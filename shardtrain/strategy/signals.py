@@ -18,8 +18,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import Counts, World
+from shardtrain.patching import patched
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
-from shardtrain.strategy.patching import patched
 
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _SIGNALS = [signal.SIGTERM, *_WARNINGS]
@@ -117,7 +117,7 @@ def attached(trainer: Any, world: World) -> Iterator[None]:
     if not any(isinstance(other, SaveOnSignal) for other in trainer.callbacks):
         trainer.callbacks.append(SaveOnSignal())
     saver = next(other for other in trainer.callbacks if isinstance(other, SaveOnSignal))
-    world.attached(StepExchange).riders.append(saver)
+    world.attached(StepExchange).participants.append(saver)
     # Lightning's handler is in place until training starts, and would make a collective.
     with patched(trainer._signal_connector, "_sigterm_notifier_fn", saver._note):
         yield

@@ -18,19 +18,19 @@ from typing_extensions import override
 
 from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.engine.engine import ShardedModel, shard_model
+from shardtrain.engine.lost_writes import LostWrites
+from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
+from shardtrain.init import deferred_init
+from shardtrain.init.starting import refuse_unfilled
+from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
-from shardtrain.runtime.deferred import deferred_init
-from shardtrain.runtime.lost_writes import LostWrites
-from shardtrain.runtime.model import ShardedModel, shard_model
-from shardtrain.runtime.optimizers import adapt_optimizer, elementwise_classes
-from shardtrain.runtime.starting import refuse_unfilled
 from shardtrain.strategy import averaging, loaders, own_collectives, peers, signals
 from shardtrain.strategy import lightning_io as lightning_io  # takes effect when imported
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
 from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
-from shardtrain.tensor.schedule import Schedule
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _UNVERIFIED = (
@@ -117,7 +117,7 @@ class ShardedStrategy(CheckpointingStrategy):
         self._for_this_run.enter_context(self._evaluation.watching_streams(module, self.world))
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
         self._for_this_run.callback(self.world.attached(StepExchange).reset)
-        self.world.attached(StepExchange).riders.append(self.sharded.buffers)
+        self.world.attached(StepExchange).participants.append(self.sharded.buffers)
         if self.mesh.tensor > 1:
             self._peers = peers.TensorPeers(self.world)
             rank_zero_info(_UNVERIFIED)
@@ -235,7 +235,7 @@ class ShardedStrategy(CheckpointingStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        reduction = self.world.attached(Schedule).reduction
+        reduction = self.world.attached(UnshardScheduler).reduction
         self._accumulating, reduction.defer = True, self.config.options.defer_reduce
         try:
             yield
@@ -249,7 +249,7 @@ class ShardedStrategy(CheckpointingStrategy):
         def complete_gradients() -> Any:
             loss = closure()
             if self.config.options.defer_reduce:  # the window's last step may have had no backward
-                self.world.attached(Schedule).reduction.flush()
+                self.world.attached(UnshardScheduler).reduction.flush()
             return loss
 
         output = super().optimizer_step(optimizer, complete_gradients, model, **kwargs)

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.tensor.store import Store, local_part
+from shardtrain.tensor.shard import LocalShard, local_part
 
 if TYPE_CHECKING:
-    from shardtrain.tensor.reading import Read
+    from shardtrain.parallel.data.reading import Read
 
 
 @dataclass
 class Audit:
     """What happened to the values that were gathered while everything was on loan."""
 
-    read: set[Store] = field(default_factory=set)
+    read: set[LocalShard] = field(default_factory=set)
     changes: list[Tensor] = field(default_factory=list)  # whether each look found a write
 
 
@@ -33,23 +33,23 @@ class _Loan:
     def __init__(self, read: "Read") -> None:
         self.read = weakref.ref(read)
         self.has_address = False
-        self._store, self.value = read.store, read.value.detach()
+        self._shard, self.value = read.shard, read.value.detach()
         self.joined_from = read.slices if read.joined and not read.group.lone else None
         self._before = self._own_bytes()
 
     def _own_bytes(self) -> Any:
-        store = self._store
-        return store.world.each(_as_bytes, local_part(self.value, store.layout, store.world))
+        shard = self._shard
+        return shard.world.each(_as_bytes, local_part(self.value, shard.layout, shard.world))
 
     def settle(self) -> None:
         """Only what has changed is written, so later writes to the shard itself stand."""
         before, self._before = self._before, self._own_bytes()
-        changed = self._store.world.each(_merge, self._store.local, before, self._before)
+        changed = self._shard.world.each(_merge, self._shard.local, before, self._before)
         for audit in audits:
             audit.changes.append(changed)
 
 
-by_store: dict[Store, list[_Loan]] = {}
+by_shard: dict[LocalShard, list[_Loan]] = {}
 audits: list[Audit] = []
 
 
@@ -58,47 +58,47 @@ def lend(read: "Read", *, address: bool = False) -> None:
     if _torch.is_faking() or not read.value.numel():
         return
     for audit in audits:
-        audit.read.add(read.store)
+        audit.read.add(read.shard)
     with torch.no_grad():
-        _drop(list(by_store), with_addresses=False)
-        loans = by_store.setdefault(read.store, [])
+        _drop(list(by_shard), with_addresses=False)
+        loans = by_shard.setdefault(read.shard, [])
         if (loan := next((loan for loan in loans if loan.read() is read), None)) is None:
             loans.append(loan := _Loan(read))
         loan.has_address |= address
-        read.store.address_was_lent |= address
+        read.shard.address_was_lent |= address
 
 
 @torch.no_grad()
-def settle(stores: Iterable[Store]) -> None:
+def settle(shards: Iterable[LocalShard]) -> None:
     """Bring what has been written into the shards."""
-    for store in stores:
-        for loan in by_store.get(store, ()):
+    for shard in shards:
+        for loan in by_shard.get(shard, ()):
             loan.settle()
 
 
-def joined_on_loan(store: Store, slices: list[Tensor]) -> Tensor | None:
+def joined_on_loan(shard: LocalShard, slices: list[Tensor]) -> Tensor | None:
     """The whole value that was last lent in place of a tensor rank's slice in this unit's copy."""
-    found = (loan.value for loan in reversed(by_store.get(store, ())) if loan.joined_from is slices)
+    found = (loan.value for loan in reversed(by_shard.get(shard, ())) if loan.joined_from is slices)
     return next(found, None)
 
 
-def end(stores: Iterable[Store]) -> None:
+def end(shards: Iterable[LocalShard]) -> None:
     """Settle, and let go of the memory that nobody holds a tensor or an address object of."""
-    if by_store:
-        stores = [store for store in stores if store in by_store]
-        _drop(stores, with_addresses=True)
-        settle(stores)
+    if by_shard:
+        shards = [shard for shard in shards if shard in by_shard]
+        _drop(shards, with_addresses=True)
+        settle(shards)
 
 
 @contextmanager
 def auditing() -> Iterator[Audit]:
     """Lend every value that is gathered in here."""
-    end(by_store)
+    end(by_shard)
     audits.append(audit := Audit())
     try:
         yield audit
     finally:
-        end(by_store)
+        end(by_shard)
         audits.pop()
 
 
@@ -112,14 +112,14 @@ def not_auditing() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _drop(stores: list[Store], *, with_addresses: bool) -> None:
-    for store in stores:
-        for loan in list(by_store[store]):
+def _drop(shards: list[LocalShard], *, with_addresses: bool) -> None:
+    for shard in shards:
+        for loan in list(by_shard[shard]):
             if loan.read() is None and (with_addresses or not loan.has_address):
                 loan.settle()
-                by_store[store].remove(loan)
-        if not by_store[store]:
-            del by_store[store]
+                by_shard[shard].remove(loan)
+        if not by_shard[shard]:
+            del by_shard[shard]
 
 
 def _as_bytes(at: object, local: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain.comm.world import World
-from shardtrain.tensor.schedule import Schedule
+from shardtrain.parallel.data.autograd import stand_for
+from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.visit import stand_for
 
 Hook = Callable[..., Any]
 
@@ -33,7 +33,7 @@ def watch(parameter: Sharded, node: Any) -> None:
     if "shardtrain" not in node.metadata:
         node.metadata["shardtrain"] = True
         hooks = weakref.ref(_torch.hooks_of(node.register_hook))
-        node.register_prehook(partial(_postpone, hooks, parameter.store.world))
+        node.register_prehook(partial(_postpone, hooks, parameter.shard.world))
 
 
 class _Postponed:
@@ -45,7 +45,7 @@ class _Postponed:
     def __call__(self, inputs: Any, outputs: Any) -> None:
         if outputs[0] is not None:
             call = partial(self.hook, inputs, outputs)
-            self._world.attached(Schedule).reduction.when_complete.append(call)
+            self._world.attached(UnshardScheduler).reduction.when_complete.append(call)
 
 
 def _postpone(hooks: Any, world: World, gradients: Any) -> None:

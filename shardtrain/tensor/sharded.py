@@ -11,8 +11,8 @@ from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import loans, registry
 from shardtrain.tensor.refusals import refuse
+from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.spec import LayoutSpec
-from shardtrain.tensor.store import Store, region_of
 
 
 class Sharded(_torch.ShardedTensor):
@@ -21,10 +21,10 @@ class Sharded(_torch.ShardedTensor):
     # The gather route and the gradient's way back are built on this class, and fill these in.
     gather_route: ClassVar[registry.Route]
     below_autograd: ClassVar[registry.Route]
-    is_inside_unit: ClassVar[Callable[[Store], bool]]
+    is_inside_unit: ClassVar[Callable[[LocalShard], bool]]
     on_becoming_parameter: ClassVar[Callable[["Sharded"], None]]
 
-    store: Store
+    shard: LocalShard
     sharded_grad: "Sharded | None" = None
     is_parameter = False
     has_hooks = False
@@ -32,14 +32,14 @@ class Sharded(_torch.ShardedTensor):
     hooks_after_reduce: "OrderedDict[int, Callable[[Tensor], Any]] | None" = None
     lost_history = False  # it was written from a tensor that autograd follows
 
-    def __new__(cls, store: Store) -> "Sharded":
-        local = store.local
-        self = _torch.make_wrapper(cls, store.layout.shape, dtype=local.dtype, device=local.device)
+    def __new__(cls, shard: LocalShard) -> "Sharded":
+        local = shard.local
+        self = _torch.make_wrapper(cls, shard.layout.shape, dtype=local.dtype, device=local.device)
         _torch.refuse_raw_access(self)  # C++ extensions would follow a null pointer
-        self.store = store
+        self.shard = shard
         return cast(Sharded, self)
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, shard: LocalShard) -> None:
         pass
 
     def __del__(self) -> None:
@@ -49,11 +49,11 @@ class Sharded(_torch.ShardedTensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if loans.by_store:
+        if loans.by_shard:
             leaves, _ = _torch.tree_flatten((args, kwargs))
-            stores = (leaf.store for leaf in leaves if isinstance(leaf, Sharded))
+            shards = (leaf.shard for leaf in leaves if isinstance(leaf, Sharded))
             # Inside a unit's forward, all reads see the memory that is on loan.
-            loans.settle(store for store in stores if not cls.is_inside_unit(store))
+            loans.settle(shard for shard in shards if not cls.is_inside_unit(shard))
         if (handler := registry.users_handler(func)) is not None:
             leaves, _ = _torch.tree_flatten((args, kwargs))
             group = next(leaf for leaf in leaves if isinstance(leaf, Sharded))._process_group
@@ -82,7 +82,7 @@ class Sharded(_torch.ShardedTensor):
         self.is_parameter = value
 
     def sharding_spec(self) -> LayoutSpec:
-        return LayoutSpec(self.store.layout, self.store.world, self.device)
+        return LayoutSpec(self.shard.layout, self.shard.world, self.device)
 
     def metadata(self) -> _torch.ShardedTensorMetadata:
         """Built when asked for, since it grows with the number of ranks."""
@@ -91,19 +91,19 @@ class Sharded(_torch.ShardedTensor):
 
     def local_shards(self) -> list[_torch.Shard]:
         """Views of the elements held here: none, one or several boxes."""
-        store, spec = self.store, self.sharding_spec()
-        held = dict(zip(store.world.positions, store.world.split(store.local), strict=True))
+        shard, spec = self.shard, self.sharding_spec()
+        held = dict(zip(shard.world.coords, shard.world.split(shard.local), strict=True))
         with _torch.without_modes():
             return [
                 _torch.Shard(region_of(held[at], region), spec.describe(region.box, at))
                 for at in (held if len(held) == 1 else spec.holders())
-                for region in store.layout.regions(at)
+                for region in shard.layout.regions(at)
             ]
 
     _sharding_spec = property(sharding_spec)
     _metadata = property(metadata)
     _local_shards = property(local_shards)
-    _process_group = property(lambda self: self.store.world.process_group)
+    _process_group = property(lambda self: self.shard.world.process_group)
     _init_rrefs = False
 
     # The base class has its own versions of these, which would go around the registry.
@@ -123,7 +123,7 @@ class Sharded(_torch.ShardedTensor):
         return None
 
     def reshard(self, resharding_spec: Any) -> NoReturn:
-        raise ShardingError(f"{self.store.name} is placed by the sharding config. Change it there.")
+        raise ShardingError(f"{self.shard.name} is placed by the sharding config. Change it there.")
 
     def __repr__(self) -> str:  # type: ignore[override]
         held = [
@@ -137,10 +137,10 @@ class Sharded(_torch.ShardedTensor):
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __copy__(self) -> "Sharded":
-        return Sharded(self.store)
+        return Sharded(self.shard)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        refuse("pickle", self.store.name)
+        refuse("pickle", self.shard.name)
 
 
 _torch.allow_foreach(Sharded)

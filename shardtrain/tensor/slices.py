@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import TensorCut
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import MeshCoord
 
 
 def join_slices(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
@@ -20,12 +20,12 @@ def take_slice(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
     return cast(Tensor, _Take.apply(tensor, world, cut, dim, name))
 
 
-def sum_parts(tensor: Tensor, world: World, name: str) -> Tensor:
+def reduce_from_tp(tensor: Tensor, world: World, name: str) -> Tensor:
     """The sum of the tensor ranks' partial results."""
     return cast(Tensor, _Sum.apply(tensor, world, name))
 
 
-def share(tensor: Tensor, world: World, name: str) -> Tensor:
+def copy_to_tp(tensor: Tensor, world: World, name: str) -> Tensor:
     """A tensor that each peer uses for its own part of the work, so its gradient is their sum."""
     return cast(Tensor, _Share.apply(tensor, world, name)) if tensor.requires_grad else tensor
 
@@ -38,11 +38,11 @@ class _Join(torch.autograd.Function):
         ctx.how = world, cut, dim, name
         lengths = [cut.length(rank) for rank in range(len(cut.spans))]
 
-        def sizes(at: Position, own: Tensor) -> list[int] | None:
+        def sizes(at: MeshCoord, own: Tensor) -> list[int] | None:
             per_index = own.numel() // lengths[at.tensor]
             return [per_index * length for length in lengths] if len(set(lengths)) > 1 else None
 
-        def arrange(at: Position, own: Tensor, joined: Tensor) -> Tensor:
+        def arrange(at: MeshCoord, own: Tensor, joined: Tensor) -> Tensor:
             shape, read = list(own.shape), 0
             shape[dim] = sum(lengths)
             whole = own.new_empty(shape)
@@ -57,8 +57,8 @@ class _Join(torch.autograd.Function):
             return whole
 
         flat = world.each(lambda at, own: own.contiguous().view(-1), tensor)
-        doing = f"joining the slices of {name}"
-        joined = world.all_gather(flat, "tensor", doing, world.each(sizes, tensor)).wait()
+        tag = f"joining the slices of {name}"
+        joined = world.all_gather(flat, "tensor", tag, world.each(sizes, tensor)).wait()
         return cast(Tensor, world.each(arrange, tensor, joined))
 
     @staticmethod
@@ -73,7 +73,7 @@ class _Take(torch.autograd.Function):
     ) -> Tensor:
         ctx.how = world, cut, dim, name
 
-        def take(at: Position, whole: Tensor) -> Tensor:
+        def take(at: MeshCoord, whole: Tensor) -> Tensor:
             return torch.cat([whole.narrow(dim, *span) for span in cut.spans[at.tensor]], dim)
 
         return cast(Tensor, world.each(take, tensor))
@@ -92,7 +92,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return share(gradient, *ctx.how), None, None
+        return copy_to_tp(gradient, *ctx.how), None, None
 
 
 class _Share(torch.autograd.Function):
@@ -103,4 +103,4 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return sum_parts(gradient, *ctx.how), None, None
+        return reduce_from_tp(gradient, *ctx.how), None, None

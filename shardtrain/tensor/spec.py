@@ -10,7 +10,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box, Layout, Replicated
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import MeshCoord
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class LayoutSpec(_torch.ShardingSpec):
     world: World
     device: torch.device
 
-    def holders(self) -> Iterator[Position]:
+    def holders(self) -> Iterator[MeshCoord]:
         """Ranks that hold one copy of the tensor between them, this rank among them."""
-        home, mesh = self.world.positions[0], self.world.mesh
+        home, mesh = self.world.coords[0], self.world.mesh
         replicated = isinstance(self.layout.placement, Replicated)
         for shard in [home.shard] if replicated else range(mesh.shard):
             for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
-                yield Position(home.replicate, shard, tensor)
+                yield MeshCoord(home.replicate, shard, tensor)
 
-    def describe(self, box: Box, at: Position) -> _torch.ShardMetadata:
+    def describe(self, box: Box, at: MeshCoord) -> _torch.ShardMetadata:
         # Which card another rank uses is not known here.
-        device = self.device if at in self.world.positions else self.device.type
+        device = self.device if at in self.world.coords else self.device.type
         placement = f"rank:{self.world.mesh.rank(at)}/{device}"
         return _torch.ShardMetadata(list(box.offsets), list(box.sizes), placement)
 

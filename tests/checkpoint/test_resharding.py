@@ -128,7 +128,7 @@ def resume_as(kind, path):
     return full_state_dict(module)
 
 
-def test_optimizer_state_follows_names_and_not_positions(ranks, tmp_path):
+def test_optimizer_state_follows_names_and_not_coords(ranks, tmp_path):
     ranks(2, fit, 4, save_to=tmp_path / "a.ckpt")
     assert_close(ranks(2, resume_as, Reordered, tmp_path / "a.ckpt")[0], unsharded(6))
     for error in ranks(2, resume_as, Regrouped, tmp_path / "a.ckpt"):

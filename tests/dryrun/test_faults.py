@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from shardtrain.runtime import model, placing, tensor_parallel
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from shardtrain.comm.simulated import SimulatedWorld
 from shardtrain.comm.world import Pending
-from shardtrain.runtime import model, placing, tensor_parallel
+from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.strategy.strategy import ShardedStrategy
-from shardtrain.tensor.bucket import Bucket
 from shardtrain.tensor.ops import reductions
 from tests import models
 from tests.dryrun.support import (
@@ -65,9 +65,9 @@ def test_a_gradient_that_is_half_a_percent_too_large_under_adam(monkeypatch, pre
 
 def test_a_clipping_norm_of_the_local_shards(monkeypatch):
     def local(tensors, reducer):
-        return tensors[0].store.world.each(
+        return tensors[0].shard.world.each(
             lambda at, parts: torch.stack([reducer.of_shard(part) for part in parts]),
-            [tensor.store.local for tensor in tensors],
+            [tensor.shard.local for tensor in tensors],
         )
 
     monkeypatch.setattr(reductions, "_reduce", local)
@@ -114,7 +114,7 @@ def test_buffers_that_are_not_broadcast(monkeypatch):
 
 
 def test_a_row_split_that_is_not_summed(monkeypatch):
-    monkeypatch.setattr(tensor_parallel, "sum_parts", lambda tensor, world, name: tensor)
+    monkeypatch.setattr(tensor_parallel, "reduce_from_tp", lambda tensor, world, name: tensor)
     report = numerics(sharding=SPLIT_MLP)
     assert_caught(report, "the output of net.blocks.0.down on rank 0", "rules.mlp_out")
 

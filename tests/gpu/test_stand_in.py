@@ -8,7 +8,7 @@ from shardtrain._torch import all_gather_single
 from shardtrain.comm.algorithms import Native
 from shardtrain.comm.real import RealWorld
 from shardtrain.comm.world import Pending
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 from tests.models import Stack, squared, vectors
 from tests.ranks import on_stand_in
 from tests.training import Task, own_device, train

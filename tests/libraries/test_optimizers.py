@@ -39,7 +39,7 @@ def fit(package, strategy, epochs, ckpt_path=None, save_to=None):
     values = [value for own in trainer.optimizers[0].state.values() for value in own.values()]
     codes = [getattr(value, "codes", value) for value in values]
     codes = [value for value in codes if getattr(value, "dtype", None) == torch.uint8]
-    held = sum(len(c.store.local) if isinstance(c, Sharded) else c.numel() for c in codes)
+    held = sum(len(c.shard.local) if isinstance(c, Sharded) else c.numel() for c in codes)
     return full_state_dict(module), held
 
 

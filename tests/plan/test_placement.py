@@ -7,7 +7,7 @@ from torch import nn
 
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box, Flat, Replicated
-from shardtrain.plan.mesh import Position
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.summary import bytes_per_rank
 from tests.plan.support import Node, bare, by_name, language_model, plan_of, refusal
 
@@ -18,7 +18,7 @@ def everything(**rule):
 
 def held(plan, name):
     layout = by_name(plan)[name].layout
-    return [layout.boxes(Position(0, rank, 0)) for rank in range(plan.mesh.shard)]
+    return [layout.boxes(MeshCoord(0, rank, 0)) for rank in range(plan.mesh.shard)]
 
 
 def test_auto_packs_a_unit_into_one_aligned_buffer():
@@ -254,7 +254,7 @@ def test_the_regions_of_any_layout_tile_each_tensor_exactly_once(seeds):
             whole = torch.arange(prod(layout.shape)).view(layout.shape)
             covered = torch.zeros_like(whole)
             for rank in range(plan.mesh.size()):
-                at = plan.mesh.position(rank)
+                at = plan.mesh.coord(rank)
                 local = local_tensor(whole, layout, at)
                 assert layout.local_numel(at) == len(local), (seed, parameter.name)
                 sizes[rank] += 4 * len(local)

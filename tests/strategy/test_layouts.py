@@ -161,7 +161,7 @@ def bytes_held():
     )
     optimizer = module.trainer.optimizers[0]
     tensors = [t for p in module.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
-    storages = [t.store.local.untyped_storage() for t in tensors]
+    storages = [t.shard.local.untyped_storage() for t in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -169,7 +169,7 @@ def masks_and_weights(recompute):
     sharding = {**SHARDING, "activation_checkpointing": recompute}
     module = train(lambda: Drifting(Stack(Dropping), loss), vectors, sharding, tensor=2)
     masks = [pair for block in module.net.blocks for pair in block.masks]
-    own = [p.store.local.clone() for p in module.parameters() if p.store.layout.cut is None]
+    own = [p.shard.local.clone() for p in module.parameters() if p.shard.layout.cut is None]
     return masks, own, full_state_dict(module)
 
 

@@ -14,7 +14,7 @@ from shardtrain.cli.overrides import normalise
 from shardtrain.cli.sources import use_folders
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.tree import Channel
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 from tests.cli.support import ROOT
 from tests.models import CASES, Stack, squared, tokens, vectors
 from tests.ranks import on_stand_in
@@ -119,7 +119,7 @@ class Late(pl.Callback):
 
     def on_train_start(self, trainer, module):
         self.trainer = trainer
-        trainer.strategy.world.attached(StepExchange).riders.append(self)
+        trainer.strategy.world.attached(StepExchange).participants.append(self)
         trainer.optimizers[0].register_step_post_hook(self.after_step)
 
     def after_step(self, *_):

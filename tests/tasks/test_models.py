@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from shardtrain.errors import ConfigError
-from shardtrain.runtime.deferred import deferred_init, is_deferred, materialize
+from shardtrain.init import deferred_init, is_deferred, materialize
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.gpt import GPT
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from shardtrain.tensor.reading import whole_value
+from shardtrain.parallel.data.reading import whole_value
 from shardtrain.tensor.sharded import Sharded
 from tests.simulation import shard
 from tests.training import own_device, world_of

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from shardtrain import ShardingError, replicated
-from shardtrain.tensor.reading import whole_value
+from shardtrain.parallel.data.reading import whole_value
 from shardtrain.tensor.sharded import Sharded
 from tests.tensor.support import LAYOUTS, SHAPE, Silence, assert_same, like, parameter, plain
 from tests.training import noting

@@ -20,9 +20,9 @@ from shardtrain.dryrun import places
 from shardtrain.dryrun.arguments import mapped, tensors_among
 from shardtrain.dryrun.capacity.ledger import Ledger
 from shardtrain.dryrun.capacity.shapes import Form, Shapes
-from shardtrain.strategy.patching import patched
-from shardtrain.tensor.bucket import Bucket
-from shardtrain.tensor.group import Group
+from shardtrain.parallel.data.bucket import Bucket
+from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.patching import patched
 
 aten, c10d = torch.ops.aten, torch.ops.c10d
 _PLAIN = (Tensor, nn.Parameter)
@@ -30,8 +30,8 @@ _LARGEST_COMPUTED = 2**26  # bytes
 _ALIASES = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.is_same_size}
 _EMPTY = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _MADE_BY = {
-    id(Group.fetch.__code__): "gathered_units",  # by identity, as hashing code is slow
-    id(Group.slices.__code__): "gathered_units",
+    id(ParamGroup.unshard.__code__): "gathered_units",  # by identity, as hashing code is slow
+    id(ParamGroup.slices.__code__): "gathered_units",
     id(Bucket.reduce.__code__): "gradients",
 }
 _FRAMES_SEARCHED = 16

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.ledger import Ledger
 from shardtrain.dryrun.feed import Feed, own_batch
-from shardtrain.tensor.schedule import Schedule
+from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.tensor.sharded import Sharded
 
 _STEPS = 2  # only the second has optimizer state and prefetching
@@ -34,7 +34,7 @@ class Meter(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._trainer, self._accumulation = trainer, trainer.accumulate_grad_batches
         self._feed.attach(trainer, own_batch)
-        reduction = trainer.strategy.world.attached(Schedule).reduction
+        reduction = trainer.strategy.world.attached(UnshardScheduler).reduction
         reduction.receive = partial(self._receive, reduction.receive)
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self._after_step)
@@ -93,7 +93,7 @@ class Meter(Callback):
 
     def step_without_a_batch(self) -> None:
         """The exact state of a job whose forward cannot be followed."""
-        self._trainer.strategy.world.attached(Schedule).reset()
+        self._trainer.strategy.world.attached(UnshardScheduler).reset()
         for parameter in self._trainer.lightning_module.parameters():
             if parameter.requires_grad:
                 with torch.no_grad():
@@ -102,7 +102,7 @@ class Meter(Callback):
             optimizer.step()
 
     def _claim(self, values: Iterable[Any], part: str) -> int:
-        tensors = [v.store.local if isinstance(v, Sharded) else v for v in values]
+        tensors = [v.shard.local if isinstance(v, Sharded) else v for v in values]
         dense = [t for t in tensors if isinstance(t, Tensor) and t.layout == torch.strided]
         for tensor in dense:
             self._ledger.enter(tensor).part = part

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.dryrun import places
-from shardtrain.runtime.region import SplitRegion
+from shardtrain.parallel.tensor.region import TPRegion
 
 
 class SplitDropout:
@@ -41,7 +41,7 @@ class SplitDropout:
         sharded = self._split
         if not sharded and not self.shapes:
             return False
-        in_split = sharded and self._world.attached(SplitRegion).is_open
+        in_split = sharded and self._world.attached(TPRegion).is_open
         if func is not torch.ops.aten.bernoulli_.float:
             if (
                 in_split and "attention" not in func.__name__

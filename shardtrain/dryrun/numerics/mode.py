@@ -17,7 +17,7 @@ from shardtrain.dryrun.arguments import mapped, tensors_among
 from shardtrain.dryrun.numerics.collectives import MISSING
 from shardtrain.dryrun.numerics.room import Room
 from shardtrain.dryrun.numerics.shadows import Shadows
-from shardtrain.strategy.patching import patched
+from shardtrain.patching import patched
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)

@@ -13,9 +13,9 @@ from typing_extensions import override
 from shardtrain import _torch
 from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.dryrun.numerics.values import of_every_rank
+from shardtrain.init import deferred_init, is_deferred, materialize
+from shardtrain.init.starting import fill_other_tensors
 from shardtrain.plan.config import ShardingConfig
-from shardtrain.runtime.deferred import deferred_init, is_deferred, materialize
-from shardtrain.runtime.starting import fill_other_tensors
 from shardtrain.strategy import peers
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import NoLoss

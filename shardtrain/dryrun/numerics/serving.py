@@ -19,9 +19,7 @@ class Server:
         self.alike: bool | None = None  # whether the data ranks' first batches were equal
 
     def serve(self, world: SimulatedWorld, batches: Batches) -> Any:
-        seats = [
-            (0 if self.shared else world.mesh.data_rank(at), at.tensor) for at in world.positions
-        ]
+        seats = [(0 if self.shared else world.mesh.data_rank(at), at.tensor) for at in world.coords]
         own = [batches[seat] if seat in batches else batches[seat[0], 0] for seat in seats]
         with _torch.without_modes():
             if self.alike is None:

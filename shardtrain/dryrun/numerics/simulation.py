@@ -23,8 +23,8 @@ from shardtrain.dryrun.numerics.reference import Unsharded
 from shardtrain.dryrun.numerics.runs import Bench, Ranks, Run
 from shardtrain.dryrun.numerics.serving import Server
 from shardtrain.dryrun.playing import Playing, one_rank_of
+from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy.patching import patched
 from shardtrain.strategy.strategy import ShardedStrategy
 
 _SIGNS_OF_THE_SIMULATOR = (

@@ -10,8 +10,8 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import Mesh
+from shardtrain.tensor.shard import region_of
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import region_of
 
 
 class Whole(NamedTuple):
@@ -24,7 +24,7 @@ class Whole(NamedTuple):
 
 def of_every_rank(world: World, value: Any) -> list[Any]:
     """Every rank must call this."""
-    if len(world.positions) == world.mesh.size():
+    if len(world.coords) == world.mesh.size():
         return world.split(value)
     gathered: list[Any] = [None] * world.mesh.size()
     dist.all_gather_object(gathered, value)
@@ -34,7 +34,7 @@ def of_every_rank(world: World, value: Any) -> list[Any]:
 def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
     """Copies. Of a tensor that is not sharded, rank 0's."""
     held = {
-        name: t.store.local if isinstance(t, Sharded) else t.detach()
+        name: t.shard.local if isinstance(t, Sharded) else t.detach()
         for name, t in tensors.items()
         if t is not None
     }
@@ -44,7 +44,7 @@ def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
         for name in by_rank[0]:
             if isinstance(tensor := tensors[name], Sharded):
                 parts = [own[name] for own in by_rank]
-                found[name] = _assembled(parts, tensor.store.layout, world.mesh)
+                found[name] = _assembled(parts, tensor.shard.layout, world.mesh)
             else:
                 found[name] = Whole(by_rank[0][name].to_dense().clone())
     return found
@@ -53,7 +53,7 @@ def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
 def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> Whole:
     value, odd_copy = parts[0].new_zeros(layout.shape), None
     for rank, local in enumerate(parts):  # the first copy of an element is on the lowest rank
-        at = mesh.position(rank)
+        at = mesh.coord(rank)
         for region in layout.regions(at):
             first, own = value[region.box.index], region_of(local, region)
             if layout.is_first_copy(at):
@@ -66,7 +66,7 @@ def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> Whole:
 def holder(layout: Layout | None, mesh: Mesh, index: tuple[int, ...]) -> int:
     """The first rank that holds one element."""
     for rank in range(mesh.size() if layout is not None else 0):
-        for region in layout.regions(mesh.position(rank)) if layout else ():
+        for region in layout.regions(mesh.coord(rank)) if layout else ():
             if all(e.start <= i < e.stop for e, i in zip(region.box.index, index, strict=True)):
                 return rank
     return 0

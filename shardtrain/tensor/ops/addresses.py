@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.gather import ADDRESSES, LentAddress, call_gathered
+from shardtrain.parallel.data.reading import is_inside_unit
 from shardtrain.tensor import loans
-from shardtrain.tensor.gather import ADDRESSES, LentAddress, call_gathered
 from shardtrain.tensor.ops.names import functions
-from shardtrain.tensor.reading import is_inside_unit
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store
 
 
-def _identity(store: Store) -> int:
+def _identity(shard: LocalShard) -> int:
     """Above every real address, and far enough from the next for any tensor to fit between."""
-    return id(store) << 64
+    return id(shard) << 64
 
 
 @total_ordering
@@ -27,9 +27,9 @@ class Address:
     """Of a tensor that no rank holds whole. Libraries compare addresses to find tied weights, which
     costs nothing. To follow one gathers the tensor. It is no int, so nothing can do so unseen."""
 
-    def __init__(self, store: Store, offset: int = 0) -> None:
-        self._store, self._offset = store, offset
-        self._key = _identity(store) + offset
+    def __init__(self, shard: LocalShard, offset: int = 0) -> None:
+        self._shard, self._offset = shard, offset
+        self._key = _identity(shard) + offset
 
     def __eq__(self, other: Any) -> bool:
         return bool(self._key == getattr(other, "_key", other))
@@ -41,7 +41,7 @@ class Address:
         return hash(self._key)
 
     def __add__(self, offset: int) -> "Address":
-        return Address(self._store, self._offset + offset)
+        return Address(self._shard, self._offset + offset)
 
     __radd__ = __add__
 
@@ -50,7 +50,7 @@ class Address:
 
     def __index__(self) -> int:
         with torch.no_grad():
-            whole = call_gathered(Tensor.data_ptr, (Sharded(self._store),), {})
+            whole = call_gathered(Tensor.data_ptr, (Sharded(self._shard),), {})
         return int(whole) + self._offset
 
     @property
@@ -58,7 +58,7 @@ class Address:
         return ctypes.c_void_p(int(self))
 
     def __repr__(self) -> str:
-        return f"<address of {self._store.name} + {self._offset}>"
+        return f"<address of {self._shard.name} + {self._offset}>"
 
 
 class _KeyedAddress(LentAddress):
@@ -78,14 +78,14 @@ class _KeyedAddress(LentAddress):
 
 @register(*ADDRESSES)
 def _address(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    store = args[0].store
-    if is_inside_unit(store):
+    shard = args[0].shard
+    if is_inside_unit(shard):
         return NotImplemented
     if not loans.audits or not args[0].numel():
-        return Address(store)
+        return Address(shard)
     whole = call_gathered(func, args, kwargs)  # every rank's optimizer takes the same steps
     address = _KeyedAddress(whole, whole.read)
-    address._key = _identity(store)
+    address._key = _identity(shard)
     return address
 
 
@@ -93,11 +93,11 @@ class _Storage:
     """Answers what libraries ask in order to find ties and sizes."""
 
     def __init__(self, tensor: Sharded, unit: int) -> None:
-        self._store, self._unit = tensor.store, unit
+        self._shard, self._unit = tensor.shard, unit
         self.device, self._nbytes = tensor.device, tensor.nbytes
 
     def data_ptr(self) -> Address:
-        return Address(self._store)
+        return Address(self._shard)
 
     def nbytes(self) -> int:
         return self._nbytes
@@ -111,7 +111,7 @@ class _Storage:
         if name.startswith("__"):
             raise AttributeError(name)
         raise ShardingError(
-            f"{self._store.name} is sharded, so it has no storage to ask for {name}. Take its"
+            f"{self._shard.name} is sharded, so it has no storage to ask for {name}. Take its"
             " whole value on every rank with p.detach()[...], or this rank's memory from"
             " p.local_shards(). To export or trace a model, build it again and load"
             " shardtrain.full_state_dict(module) into it."

@@ -8,21 +8,21 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.tags import LoneRead
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.reading import is_inside_unit, whole_value
+from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.plan.layout import Layout, Replicated
 from shardtrain.tensor.ops.names import functions, getters, setters
 from shardtrain.tensor.ops.shardwise import note_source
-from shardtrain.tensor.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
-from shardtrain.tensor.schedule import Schedule
+from shardtrain.tensor.shard import LocalShard, local_part
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store, local_part
 
 
 def _complete_gradient(tensor: Sharded) -> None:
     """Whoever reads or clears `.grad` means the gradients that `defer_reduce` holds back too."""
-    slot = tensor.store.slot
+    slot = tensor.shard.slot
     if slot is not None and slot.group.deferred and not _torch.in_backward():
-        tensor.store.world.attached(Schedule).reduction.flush()
+        tensor.shard.world.attached(UnshardScheduler).reduction.flush()
 
 
 @register(*getters("grad _grad"))
@@ -46,11 +46,11 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
     if gradient is not None:
         if gradient.dtype != tensor.dtype:
             raise RuntimeError(
-                f"Cannot assign a gradient of {gradient.dtype} to {tensor.store.name},"
+                f"Cannot assign a gradient of {gradient.dtype} to {tensor.shard.name},"
                 f" which is {tensor.dtype}."
             )
-        store = _in_layout(gradient, tensor.store)
-        gradient = gradient if getattr(gradient, "store", None) is store else Sharded(store)
+        shard = _in_layout(gradient, tensor.shard)
+        gradient = gradient if getattr(gradient, "shard", None) is shard else Sharded(shard)
     tensor.sharded_grad = gradient
     if not tensor.is_parameter:
         with _torch.without_subclass_handlers():
@@ -67,18 +67,18 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
     if value.shape != tensor.shape:
         _resize(tensor, value)
         return
-    old, new = tensor.store, _in_layout(value, tensor.store)
+    old, new = tensor.shard, _in_layout(value, tensor.shard)
     if not isinstance(value, Sharded):
         new.source = weakref.ref(value if value._base is None else value._base)
     if new is old:
         return
-    if new.slot is not None:  # one store cannot lie in two units' buffers
+    if new.slot is not None:  # one shard cannot lie in two units' buffers
         new = new.like(new.local.clone())
     new.name, new.plan, new.on_read = old.name, old.plan, old.on_read
     if (new.local.dtype, new.local.device) != (old.local.dtype, old.local.device):
         with _torch.without_subclass_handlers():
             tensor.data = Sharded(new)
-    tensor.store, slot, old.slot = new, old.slot, None
+    tensor.shard, slot, old.slot = new, old.slot, None
     if slot is not None:
         if slot.group.tensors[slot.number] is tensor:
             slot.group.replaced(slot.number, None if isinstance(value, Sharded) else value)
@@ -96,7 +96,7 @@ def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _resize(tensor: Sharded, value: Tensor) -> None:
     """It is whole on every rank, with rank 0's values, until a Trainer plans the model anew."""
-    old, world = tensor.store, tensor.store.world
+    old, world = tensor.shard, tensor.shard.world
     if is_inside_unit(old):
         raise ShardingError(
             f"The shape of {old.name} cannot change while it is gathered. Assign to its .data"
@@ -106,23 +106,23 @@ def _resize(tensor: Sharded, value: Tensor) -> None:
     layout = Layout(shape=tuple(whole.shape), placement=Replicated())
     local = local_part(whole.to(world.device), layout, world)
     local = world.broadcast(local, "world", LoneRead(f"resizing {old.name}")).wait()
-    new = Store(local, layout, world, old.name)
+    new = LocalShard(local, layout, world, old.name)
     if old.slot is not None and old.slot.group.tensors[old.slot.number] is tensor:
         old.slot.group.remove(old.slot.number)
     with _torch.without_subclass_handlers():
         tensor.data = Sharded(new)
-    tensor.store, tensor.sharded_grad = new, None
+    tensor.shard, tensor.sharded_grad = new, None
 
 
-def _in_layout(value: Tensor, like: Store) -> Store:
+def _in_layout(value: Tensor, like: LocalShard) -> LocalShard:
     if value.shape != like.layout.shape:
         raise ShardingError(
             f"Cannot assign a tensor of shape {list(value.shape)} to {like.name}, of shape"
             f" {list(like.layout.shape)}. Give it that shape."
         )
     if isinstance(value, Sharded):
-        if value.store.matches(like):
-            return value.store
+        if value.shard.matches(like):
+            return value.shard
         value = whole_value(value)
     else:
         note_source(like, value)
@@ -139,7 +139,7 @@ def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(args[0], Sharded):
         return NotImplemented
     raise ShardingError(
-        f"{func.__name__} would change the shape or memory of {args[0].store.name}, which is"
+        f"{func.__name__} would change the shape or memory of {args[0].shard.name}, which is"
         " sharded. Assign a new tensor to its .data instead."
     )
 

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.parallel.data.reading import is_inside_unit
 from shardtrain.tensor.ops import properties
 from shardtrain.tensor.ops.names import functions, getters
 from shardtrain.tensor.ops.shardwise import register_shardwise
-from shardtrain.tensor.reading import is_inside_unit
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store
 
 
 @register(*getters("data"), *functions("detach"))
 def _alias(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
-    return Sharded((args[0] if args else kwargs["input"]).store)
+    return Sharded((args[0] if args else kwargs["input"]).shard)
 
 
 @register(*functions("detach_"))
@@ -88,28 +88,28 @@ for _name in [
 @register(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like)
 def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Sharded, as optimizer state should be, except for use beside gathered values."""
-    if not args or not isinstance(args[0], Sharded) or is_inside_unit(args[0].store):
+    if not args or not isinstance(args[0], Sharded) or is_inside_unit(args[0].shard):
         return NotImplemented
     options = {
         key: value for key, value in kwargs.items() if key not in ("memory_format", "requires_grad")
     }
-    result = Sharded(args[0].store.like(func(args[0].store.local, *args[1:], **options)))
+    result = Sharded(args[0].shard.like(func(args[0].shard.local, *args[1:], **options)))
     return result.requires_grad_(kwargs.get("requires_grad", False))
 
 
 @register(Tensor.__deepcopy__)
 def _deepcopy(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
     original: Sharded = args[0]
-    copy = Sharded(copy_of(original.store))
+    copy = Sharded(copy_of(original.shard))
     copy.requires_grad_(original.requires_grad)
     copy._is_param = original.is_parameter
     return copy
 
 
-def copy_of(store: Store) -> Store:
+def copy_of(shard: LocalShard) -> LocalShard:
     """The same values and the same way of computing, in memory of its own."""
-    copy = Store(
-        store.local.clone(), store.layout, store.world, f"a copy of {store.name}", store.plan
+    copy = LocalShard(
+        shard.local.clone(), shard.layout, shard.world, f"a copy of {shard.name}", shard.plan
     )
-    copy.on_read = store.on_read
+    copy.on_read = shard.on_read
     return copy

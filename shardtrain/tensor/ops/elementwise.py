@@ -8,10 +8,10 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.ops.names import functions
-from shardtrain.tensor.ops.shardwise import finish_write, localize, register_shardwise, shared_store
+from shardtrain.tensor.ops.shardwise import finish_write, localize, register_shardwise, shared_shard
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store
 
 _NAMES = """
     add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow
@@ -63,10 +63,10 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
         [arg[row] if is_list else arg for arg, is_list in zip(args, listed, strict=True)]
         for row in range(lengths.pop())
     ]
-    stores = [store for row in rows if (store := shared_store(row, writes)) is not None]
-    if len(stores) < len(rows):
+    shards = [shard for row in rows if (shard := shared_shard(row, writes)) is not None]
+    if len(shards) < len(rows):
         return NotImplemented
-    columns = zip(*map(localize, rows, stores), strict=True)
+    columns = zip(*map(localize, rows, shards), strict=True)
     results = func(
         *(
             list(column) if is_list else column[0]
@@ -76,7 +76,7 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
     )
     if not writes:
         return tuple(
-            Sharded(store.like(local)) for store, local in zip(stores, results, strict=True)
+            Sharded(shard.like(local)) for shard, local in zip(shards, results, strict=True)
         )
     for row in rows:
         finish_write(row)
@@ -86,11 +86,11 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
 @register(*_torch.fused_optimizer_steps())
 def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
     """These do not count their writes, so the gather route would lose them."""
-    stores = [[tensor.store for tensor in column if isinstance(tensor, Sharded)] for column in args]
-    for column, own in zip(args, stores, strict=True):
+    shards = [[tensor.shard for tensor in column if isinstance(tensor, Sharded)] for column in args]
+    for column, own in zip(args, shards, strict=True):
         is_counts = not own and not any(tensor.ndim for tensor in column)
         if not is_counts and (
-            len(own) != len(args[0]) or not all(map(Store.matches, own, stores[0]))
+            len(own) != len(args[0]) or not all(map(LocalShard.matches, own, shards[0]))
         ):
             raise ShardingError(
                 "A fused optimizer step got state that is not laid out like its parameters. Make"
@@ -98,10 +98,10 @@ def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
             )
     func(
         *(
-            [store.local for store in own] or column
-            for column, own in zip(args, stores, strict=True)
+            [shard.local for shard in own] or column
+            for column, own in zip(args, shards, strict=True)
         ),
         **kwargs,
     )
-    for store in (store for own in stores for store in own):
-        store.changed()
+    for shard in (shard for own in shards for shard in own):
+        shard.changed()

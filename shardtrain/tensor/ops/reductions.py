@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.tags import LoneRead
-from shardtrain.plan.mesh import Position
+from shardtrain.parallel.data.reading import is_inside_unit, whole_value
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import stays_sharded
-from shardtrain.tensor.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
 
@@ -26,31 +26,31 @@ class _Reducer(NamedTuple):
 
 def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
     """One number per tensor, each element counted once however many ranks hold it."""
-    stores = [tensor.store for tensor in tensors]
-    world, first = stores[0].world, stores[0].local
+    shards = [tensor.shard for tensor in tensors]
+    world, first = shards[0].world, shards[0].local
     dtype = (
         torch.promote_types(first.dtype, torch.float32)
         if first.is_floating_point()
         else torch.int64
     )
 
-    def partials(at: Position, locals_: list[Tensor]) -> Tensor:
+    def partials(at: MeshCoord, locals_: list[Tensor]) -> Tensor:
         neutral = torch.full((), reducer.neutral, dtype=dtype, device=first.device)
         at = at._replace(replicate=0)
         return torch.stack(
             [
                 reducer.of_shard(local.to(dtype)).to(dtype)
-                if len(local) and store.layout.is_first_copy(at)
+                if len(local) and shard.layout.is_first_copy(at)
                 else neutral
-                for store, local in zip(stores, locals_, strict=True)
+                for shard, local in zip(shards, locals_, strict=True)
             ]
         ).to(world.device)
 
-    what = stores[0].name if len(stores) == 1 else f"{len(stores)} tensors"
-    own = world.each(partials, [store.local for store in stores])
-    doing = LoneRead(f"taking the {reducer.name} of {what}")
-    everyones = world.all_gather(own, "model", doing).wait()
-    return reducer.of_ranks(everyones.view(-1, len(stores))).to(first.device)
+    what = shards[0].name if len(shards) == 1 else f"{len(shards)} tensors"
+    own = world.each(partials, [shard.local for shard in shards])
+    tag = LoneRead(f"taking the {reducer.name} of {what}")
+    everyones = world.all_gather(own, "model", tag).wait()
+    return reducer.of_ranks(everyones.view(-1, len(shards))).to(first.device)
 
 
 def _norm(order: float) -> _Reducer:
@@ -72,8 +72,8 @@ def _reducible(tensor: Any, floating: bool = True) -> bool:
     return (
         isinstance(tensor, Sharded)
         and stays_sharded([tensor])
-        and prod(tensor.store.layout.shape) > 0
-        and (tensor.store.local.is_floating_point() if floating else not tensor.is_complex())
+        and prod(tensor.shard.layout.shape) > 0
+        and (tensor.shard.local.is_floating_point() if floating else not tensor.is_complex())
     )
 
 
@@ -133,7 +133,7 @@ def _norms(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if (
         all(map(_reducible, tensors))
-        and len({(t.store.world, t.dtype, t.device) for t in tensors}) == 1
+        and len({(t.shard.world, t.dtype, t.device) for t in tensors}) == 1
     ):
         return _reduce(tensors, _norm(order)).to(tensors[0].dtype).unbind()
     return tuple(torch.linalg.vector_norm(tensor, order) for tensor in tensors)
@@ -144,29 +144,29 @@ def _compare(func: Function, args: Args, kwargs: Kwargs) -> Any:
     options = dict(kwargs)
     named = [options.pop(key) for key in ("input", "other") if key in options]
     first, second, *rest = (*args, *named)
-    stores = [tensor.store for tensor in (first, second) if isinstance(tensor, Sharded)]
-    if all(map(is_inside_unit, stores)):
+    shards = [tensor.shard for tensor in (first, second) if isinstance(tensor, Sharded)]
+    if all(map(is_inside_unit, shards)):
         return NotImplemented
-    world = stores[0].world
-    if len(stores) == 2 and stores[0].matches(stores[1]):
-        values = [store.local for store in stores]
+    world = shards[0].world
+    if len(shards) == 2 and shards[0].matches(shards[1]):
+        values = [shard.local for shard in shards]
     else:
         values = [whole_value(t) if isinstance(t, Sharded) else t for t in (first, second)]
     differs = world.each(lambda at, one, other: not func(one, other, *rest, **options), *values)
-    return not world.any_rank([differs], LoneRead(f"comparing {stores[0].name}"))[0]
+    return not world.any_rank([differs], LoneRead(f"comparing {shards[0].name}"))[0]
 
 
 @register(_torch.unscale_and_check)
 def _unscale(func: Function, args: Args, kwargs: Kwargs) -> None:
     """For 16-mixed: an overflow in any rank's shard must skip the step on all."""
     gradients, overflowed, inverse_scale = args
-    stores = [gradient.store for gradient in gradients if isinstance(gradient, Sharded)]
+    shards = [gradient.shard for gradient in gradients if isinstance(gradient, Sharded)]
     plain = [gradient for gradient in gradients if not isinstance(gradient, Sharded)]
-    func([*plain, *(store.local for store in stores)], overflowed, inverse_scale)
-    for store in stores:
-        store.changed()
+    func([*plain, *(shard.local for shard in shards)], overflowed, inverse_scale)
+    for shard in shards:
+        shard.changed()
     overflowed.copy_(
-        stores[0]
+        shards[0]
         .world.all_reduce(overflowed.clone(), "world", "looking for an overflow", "max")
         .wait()
     )

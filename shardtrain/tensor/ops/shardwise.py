@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.tensor.ledger import Ledger
-from shardtrain.tensor.reading import is_inside_unit, whole_value
+from shardtrain.parallel.data.reading import is_inside_unit, whole_value
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.shard import LocalShard, local_part
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.store import Store, local_part
+from shardtrain.tensor.write_check import WriteCheck
 
 _MARK = "_shardtrain_replicated"
 
@@ -50,27 +50,27 @@ def register_shardwise(
         if kwargs.get("out") is not None or (check is not None and not check(*args, **kwargs)):
             return NotImplemented
         operands = [*args, *kwargs.values()]
-        store = shared_store(operands, writes)
-        if store is None:
+        shard = shared_shard(operands, writes)
+        if shard is None:
             return NotImplemented
-        local = localize(operands, store)
+        local = localize(operands, shard)
         result = (local_function or func)(
             *local[: len(args)], **dict(zip(kwargs, local[len(args) :], strict=True))
         )
         if writes:
             finish_write(operands)
             return operands[0]
-        return NotImplemented if result is NotImplemented else Sharded(store.like(result))
+        return NotImplemented if result is NotImplemented else Sharded(shard.like(result))
 
 
-def shared_store(operands: list[Any], writes: bool) -> Store | None:
-    """The store whose layout the operation can work in, if it may work on shards."""
+def shared_shard(operands: list[Any], writes: bool) -> LocalShard | None:
+    """The shard whose layout the operation can work in, if it may work on shards."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     sharded = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
     if not sharded or (writes and sharded[0] is not operands[0]):
         return None
-    store = sharded[0].store
-    if not all(_broadcasts_to(tensor, store) for tensor in tensors):
+    shard = sharded[0].shard
+    if not all(_broadcasts_to(tensor, shard) for tensor in tensors):
         return None
     if writes:
         if records_gradient(sharded[:1]):
@@ -78,20 +78,20 @@ def shared_store(operands: list[Any], writes: bool) -> Store | None:
                 "a leaf Variable that requires grad is being used in an in-place operation."
             )
         # Writing the gathered copy too spares gathering the unit again.
-        in_use = all(is_inside_unit(tensor.store) for tensor in sharded)
-        return None if in_use and not _torch.in_backward() else store
+        in_use = all(is_inside_unit(tensor.shard) for tensor in sharded)
+        return None if in_use and not _torch.in_backward() else shard
     if not stays_sharded(tensors):
         return None
     fitting = (
-        store.matches(t.store) if isinstance(t, Sharded) else hasattr(t, _MARK) for t in tensors
+        shard.matches(t.shard) if isinstance(t, Sharded) else hasattr(t, _MARK) for t in tensors
     )
-    return store if all(fitting) else None
+    return shard if all(fitting) else None
 
 
 def stays_sharded(tensors: list[Tensor]) -> bool:
     """False for what autograd records, and inside a unit, where reads give the gathered value."""
     return not records_gradient(tensors) and not any(
-        isinstance(tensor, Sharded) and is_inside_unit(tensor.store) for tensor in tensors
+        isinstance(tensor, Sharded) and is_inside_unit(tensor.shard) for tensor in tensors
     )
 
 
@@ -100,40 +100,40 @@ def records_gradient(tensors: list[Any]) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def localize(operands: list[Any], store: Store) -> list[Any]:
-    """Each tensor's elements that go with the local elements of `store`."""
+def localize(operands: list[Any], shard: LocalShard) -> list[Any]:
+    """Each tensor's elements that go with the local elements of `shard`."""
     return [
-        _local(operand, store) if isinstance(operand, Tensor) else operand for operand in operands
+        _local(operand, shard) if isinstance(operand, Tensor) else operand for operand in operands
     ]
 
 
 def finish_write(operands: list[Any]) -> None:
     target = operands[0]
-    target.store.changed()
+    target.shard.changed()
     for source in operands[1:]:
         if isinstance(source, Tensor) and not isinstance(source, Sharded):
-            note_source(target.store, source)
+            note_source(target.shard, source)
     if records_gradient([operand for operand in operands if isinstance(operand, Tensor)]):
         target.lost_history = True
 
 
-def note_source(store: Store, source: Tensor) -> None:
+def note_source(shard: LocalShard, source: Tensor) -> None:
     """Scalars are taken on trust: checking the clipping factor would stall the GPU every step."""
     if source.ndim and not hasattr(source, _MARK):
-        store.world.attached(Ledger).note(store.name, source)
+        shard.world.attached(WriteCheck).note(shard.name, source)
 
 
-def _local(tensor: Tensor, store: Store) -> Tensor:
+def _local(tensor: Tensor, shard: LocalShard) -> Tensor:
     if isinstance(tensor, Sharded):
-        if tensor.store.matches(store):
-            return tensor.store.local
+        if tensor.shard.matches(shard):
+            return tensor.shard.local
         tensor = whole_value(tensor)
-    return local_part(tensor, store.layout, store.world) if tensor.ndim else tensor.detach()
+    return local_part(tensor, shard.layout, shard.world) if tensor.ndim else tensor.detach()
 
 
-def _broadcasts_to(tensor: Tensor, store: Store) -> bool:
-    shape = tensor.store.layout.shape if isinstance(tensor, Sharded) else tensor.shape
-    target = store.layout.shape
+def _broadcasts_to(tensor: Tensor, shard: LocalShard) -> bool:
+    shape = tensor.shard.layout.shape if isinstance(tensor, Sharded) else tensor.shape
+    target = shard.layout.shape
     return shape == target or (
         len(shape) <= len(target)
         and all(

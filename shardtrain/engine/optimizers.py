@@ -1,0 +1,240 @@
+"""Lets the user's own optimizers step sharded parameters.
+
+An elementwise optimizer steps on plain local shards, so that fused kernels apply. Any other steps
+on the sharded tensors themselves: the registry gathers whatever it needs whole, one tensor at a
+time, which is slower and always gives the unsharded result.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pydoc import locate
+from types import MethodType
+from typing import Any, cast
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.engine.lost_writes import LostWrites
+from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.tensor import loans, subclasses
+from shardtrain.tensor.ops.shardwise import localize
+from shardtrain.tensor.shard import local_part
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.write_check import WriteCheck
+
+# By exact class: a subclass may add anything, such as a trust ratio.
+_ELEMENTWISE = {
+    optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam,
+    optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD,
+}  # fmt: skip
+_REFUSED = {
+    optim.LBFGS: "works on all parameters as one vector, and on each rank's own loss",
+    optim.SparseAdam: "needs sparse gradients, and sharded ones are dense",
+}
+
+
+def elementwise_classes(paths: Sequence[str]) -> set[type]:
+    classes: set[type] = set(_ELEMENTWISE)
+    for path in paths:
+        found = locate(path)
+        if not (isinstance(found, type) and issubclass(found, Optimizer)):
+            raise ConfigError(
+                f"sharding.elementwise_optimizers: {path!r} is not an optimizer class that can be"
+                " imported. Give its full path, such as my_package.optim.Lion."
+            )
+        classes.add(found)
+    return classes
+
+
+def adapt_optimizer(
+    optimizer: Optimizer, world: World, elementwise: Collection[type]
+) -> LostWrites:
+    """Replace this one object's `step`. Its class, hooks and schedulers stay as they are."""
+    for kind, reason in _REFUSED.items():
+        if isinstance(optimizer, kind):
+            raise ShardingError(
+                f"{type(optimizer).__name__} cannot train a sharded model: it {reason}."
+                " Use another optimizer, such as AdamW."
+            )
+    _parameters(optimizer)
+    update = _own_step(optimizer)
+    on_shards, schedule = (
+        update is None and type(optimizer) in elementwise,
+        world.attached(UnshardScheduler),
+    )
+    lost_writes = LostWrites(world)
+    if update is None:
+        update = type(optimizer).step
+        if getattr(update, "hooked", False):  # hooks run around our step, and see sharded tensors
+            update = update.__wrapped__  # type: ignore[attr-defined]
+
+    def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
+        if not on_shards:
+            return _step_whole(self, update, closure, kwargs, schedule, lost_writes)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        schedule.release_idle()
+        world.attached(WriteCheck).check()
+        loans.end(loans.by_shard)
+        with _local_view(self):
+            update(self, **kwargs)
+        return loss
+
+    own = _own_step(optimizer)  # which runs the hooks itself
+    hooked: Any = step if own else Optimizer.profile_hook_step(step)
+    hooked._wrapped_by_lr_sched, hooked.replaces = True, own
+    optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
+    return lost_writes
+
+
+def _own_step(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """A `step` that the user has set on this object, and that may do anything."""
+    step = vars(optimizer).get("step")
+    if isinstance(step, MethodType) and hasattr(step, "replaces"):  # ours, from an earlier fit
+        return cast("Callable[..., Any] | None", step.replaces)
+    if step is None:
+        return None
+    by_scheduler = getattr(step, "__globals__", None) is vars(optim.lr_scheduler)
+    if by_scheduler and step.__wrapped__ is type(optimizer).step:
+        return None
+    return lambda self, *args, **kwargs: step(*args, **kwargs)
+
+
+def _parameters(optimizer: Optimizer) -> list[Sharded]:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    strays = [
+        f"param_groups[{g}]['params'][{n}] of shape {list(parameter.shape)}"
+        for g, group in enumerate(optimizer.param_groups)
+        for n, parameter in enumerate(group["params"])
+        if not (isinstance(parameter, Sharded) and parameter.is_parameter)
+    ]
+    if strays:
+        raise ShardingError(
+            f"{type(optimizer).__name__} holds {len(strays)} stale or foreign tensors that are"
+            " not the sharded module's parameters, so ranks would train them apart:"
+            f" {', '.join(strays[:5])}. Create parameters before the Trainer starts, and take them"
+            " from self.parameters() inside configure_optimizers."
+        )
+    return parameters
+
+
+def _mark_stepped(parameter: Sharded) -> None:
+    if parameter.sharded_grad is not None:
+        parameter.shard.steps += 1
+        parameter.shard.changed()
+
+
+@contextmanager
+def _local_view(optimizer: Optimizer) -> Iterator[None]:
+    parameters, state = _parameters(optimizer), optimizer.state
+    lists = [group["params"] for group in optimizer.param_groups]
+    local_state: defaultdict[Tensor, Any] = defaultdict(dict)
+    for parameter in parameters:
+        shard, gradient = parameter.shard, parameter.sharded_grad
+        shard.local.grad = None if gradient is None else gradient.shard.local
+        if own := state.get(parameter):
+            local_state[shard.local] = {
+                key: _to_local(value, parameter) for key, value in own.items()
+            }
+    for group, members in zip(optimizer.param_groups, lists, strict=True):
+        group["params"] = [parameter.shard.local for parameter in members]
+    optimizer.state = local_state
+    # Torch's own never assign to `.data`, which takes a shard out of its unit's buffer.
+    aliases = [p.shard.local.data for p in parameters if type(optimizer) not in _ELEMENTWISE]
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        for group, members in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = members
+        for parameter in parameters:
+            _mark_stepped(parameter)
+            parameter.shard.local.grad = None
+            for key, value in local_state.pop(parameter.shard.local, {}).items():
+                own = state[parameter]
+                own[key] = _to_sharded(value, own.get(key), parameter)
+        state.update(local_state)
+        for parameter, alias in zip(parameters, aliases, strict=False):
+            shard = parameter.shard
+            if shard.slot and shard.world.each(_same_memory, shard.local, alias) is not True:
+                shard.slot.group.replaced(shard.slot.number, None)
+
+
+def _same_memory(at: object, one: Tensor, other: Tensor) -> bool:
+    return bool(_torch.shares_storage(one, other))
+
+
+def _to_local(value: Any, parameter: Sharded) -> Any:
+    """Plain state in the parameter's shape comes from an ordinary checkpoint."""
+    if isinstance(value, Sharded):
+        return (
+            value.shard.local
+            if value.shard.matches(parameter.shard)
+            else localize([value], parameter.shard)[0]
+        )
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shard.layout.shape:
+        return localize([value], parameter.shard)[0]
+    return value
+
+
+def _to_sharded(value: Any, earlier: Any, parameter: Sharded) -> Any:
+    if isinstance(earlier, Sharded) and earlier.shard.local is value:
+        earlier.shard.changed()
+        return earlier
+    shard = parameter.shard
+    if isinstance(value, Tensor) and value.ndim == 1:
+        fits = shard.world.each(
+            lambda at, value, local: len(value) == len(local), value, shard.local
+        )
+        if fits is True:
+            return Sharded(shard.like(value))
+    return value
+
+
+@torch.compiler.disable
+def _step_whole(
+    optimizer: Optimizer,
+    update: Callable[..., Any],
+    closure: Callable[[], Any] | None,
+    kwargs: dict[str, Any],
+    schedule: UnshardScheduler,
+    lost_writes: LostWrites,
+) -> Any:
+    as_before = _torch.present_compiler_stance()
+
+    def evaluate() -> Any:
+        assert closure is not None
+        with schedule.suspending(False), loans.not_auditing(), as_before():
+            loss = closure()
+        lost_writes.before(_parameters(optimizer))
+        return loss
+
+    lost_writes.before(_parameters(optimizer))
+    # Compiled code cannot gather, and some optimizers compile their own update.
+    eagerly = torch.compiler.set_stance("force_eager")
+    with eagerly, schedule.suspending(True), loans.auditing() as audit:
+        loss = update(optimizer, evaluate, **kwargs) if closure else update(optimizer, **kwargs)
+    schedule.release_idle()
+    schedule.world.attached(WriteCheck).check()
+    lost_writes.after(optimizer, audit)
+    for parameter in _parameters(optimizer):
+        _mark_stepped(parameter)
+        own = optimizer.state.get(parameter, {})
+        for key, value in own.items():
+            own[key] = subclasses.with_inner(value, partial(_sharded_like, parameter))
+    return loss
+
+
+def _sharded_like(parameter: Sharded, value: Any) -> Any:
+    is_whole = isinstance(value, Tensor) and not isinstance(value, Sharded)
+    if not (is_whole and value.ndim and value.shape == parameter.shape):
+        return value
+    shard = parameter.shard
+    return Sharded(shard.like(local_part(value, shard.layout, shard.world)))

@@ -1,0 +1,114 @@
+"""Turns a module's parameters into sharded ones, one at a time."""
+
+from collections import OrderedDict
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.init.starting import blank_part, replayed_part
+from shardtrain.init.tensor import DeferredTensor, materialize
+from shardtrain.parallel.data.reading import whole_value
+from shardtrain.plan.plan import ParameterPlan
+from shardtrain.tensor import node_hooks
+from shardtrain.tensor.shard import LocalShard, local_part
+from shardtrain.tensor.sharded import Sharded
+
+
+def place_parameter(
+    module: nn.Module, plan: ParameterPlan, world: World, *, replay: bool = False
+) -> tuple[Sharded, Any]:
+    """Shard rank 0's values, so that ranks with different seeds start from the same weights.
+
+    With the parameter comes its autograd node if that has hooks, which last while it is held.
+    """
+    parameter = module.get_parameter(plan.name)
+    node = node_hooks.held_node(parameter)
+    if replay:
+        local = replayed_part(parameter, plan.layout, world)
+    else:
+        local = _local_values(parameter, plan, world)
+    shard = LocalShard(local, plan.layout, world, plan.name, plan)
+    sharded = _convert(parameter, shard)
+    for name in plan.names:
+        owner, _, attribute = name.rpartition(".")
+        module.get_submodule(owner)._parameters[attribute] = cast(nn.Parameter, sharded)
+    return sharded, node and node_hooks.carry_over(node, sharded)
+
+
+def refuse_unshardable(module: nn.Module, world: World) -> None:
+    """Before anything changes: parameters that would train differently once sharded."""
+    owners: dict[int, tuple[str, bool]] = {}
+    for name, parameter in module.named_parameters():
+        if nn.Parameter in type(parameter).__mro__[1:]:
+            raise ShardingError(
+                f"{name} is a {type(parameter).__name__}, and would lose that class when sharded."
+                " Use a plain nn.Parameter, with attributes for anything that marks it."
+            )
+        package = type(parameter).__module__.partition(".")[0]
+        if hasattr(parameter, "__tensor_flatten__") and package not in ("torch", "shardtrain"):
+            raise ShardingError(
+                f"{name} is a {type(parameter).__name__}, which wraps other tensors and cannot be"
+                " sharded. Train with plain weights, and quantise the exported model."
+            )
+        if (
+            type(parameter) is nn.Parameter
+            and parameter.device == world.device
+            and parameter.layout == torch.strided
+            and parameter.numel()
+        ):
+            other, trainable = owners.setdefault(
+                parameter.data_ptr(), (name, parameter.requires_grad)
+            )
+            if other != name and (trainable or parameter.requires_grad):
+                raise ShardingError(
+                    f"{name} and {other} are two parameters in the same memory. To tie them, use"
+                    " one Parameter in both places. To keep them apart, clone one."
+                )
+
+
+def _local_values(parameter: Tensor, plan: ParameterPlan, world: World) -> Tensor:
+    if isinstance(parameter, Sharded):
+        return local_part(whole_value(parameter).to(world.device), plan.layout, world)
+    if parameter.layout != torch.strided:
+        raise ShardingError(
+            f"{plan.name} is {parameter.layout}, but only dense tensors can be sharded."
+        )
+    if parameter.is_meta:
+        return blank_part(parameter, plan.layout, world)
+    whole = materialize(parameter) if isinstance(parameter, DeferredTensor) else parameter.detach()
+    # Rank 0's values overwrite it in place, as under DDP, unless it may be a mapped file.
+    is_own_memory = type(whole) is Tensor and whole.untyped_storage().resizable()
+    whole = whole.to(world.device, copy=not is_own_memory).contiguous()
+    whole = world.broadcast(whole, "world", "sharding the parameters").wait()
+    return local_part(whole, plan.layout, world)
+
+
+def _convert(parameter: Tensor, shard: LocalShard) -> Sharded:
+    """Change the object itself where possible, so that lists made in `__init__` stay good."""
+    sharded = Sharded(shard)
+    sharded.requires_grad_(parameter.requires_grad)
+    hooks = parameter._backward_hooks
+    later_hooks: Any = parameter._post_accumulate_grad_hooks
+    if isinstance(parameter, Sharded):
+        later_hooks = parameter.hooks_after_reduce
+    if type(parameter) in (nn.Parameter, Sharded, DeferredTensor):
+        _torch.swap_contents(parameter, sharded)
+        parameter.__class__ = Sharded
+        sharded = cast(Sharded, parameter)
+        vars(sharded).update(
+            shard=shard, sharded_grad=None, is_parameter=False, node_is_watched=False
+        )
+        for stale in ("_is_param", *DeferredTensor.ATTRIBUTES):
+            vars(sharded).pop(stale, None)
+        sharded._post_accumulate_grad_hooks = OrderedDict()
+    sharded._is_param = True
+    sharded.hooks_after_reduce = later_hooks or None
+    if hooks:
+        for key, hook in hooks.items():
+            hooks[key] = node_hooks.unless_none(hook)
+        sharded.has_hooks, sharded._backward_hooks = True, hooks
+    return sharded

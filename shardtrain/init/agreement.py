@@ -1,0 +1,48 @@
+"""Make every rank start from rank 0's weights, usually without sending any."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardtrain.comm.world import World
+from shardtrain.init.constants import Constant
+from shardtrain.init.history import Step, Storage, View, steps_behind
+from shardtrain.init.replay import plainly, substitute
+from shardtrain.init.tensor import waits
+
+
+def adopt_first_ranks_draws(tensors: Sequence[Tensor], world: World) -> list[bool]:
+    """For each tensor, whether every rank now replays it to rank 0's value.
+
+    The others are not deferred, or were made from values that differ between ranks, such as
+    NumPy's random numbers. Rank 0 has to send those.
+    """
+    with plainly():
+        histories = [_history(tensor) for tensor in tensors]
+    ours = [(digest, [step.draw for step in steps]) for digest, steps in histories]
+    firsts = world.broadcast_object(ours, "sharing the seeds of deferred weights")
+    differ = [own[0] is None or own[0] != first[0] for own, first in zip(ours, firsts, strict=True)]
+    differ = world.any_rank(differ, "comparing how deferred weights were built")
+    for (_, steps), (_, draws), differs in zip(histories, firsts, differ, strict=True):
+        for step, draw in () if differs else zip(steps, draws, strict=True):
+            step.draw = draw
+    return [not differs for differs in differ]
+
+
+def _history(tensor: Tensor) -> tuple[bytes | None, list[Step]]:
+    """The steps behind a tensor, and a digest of all in them but their random numbers."""
+    if not waits(tensor):
+        return None, []
+    numbers: dict[Storage, int] = {}
+
+    def describe(arg: View | Constant) -> Any:
+        if isinstance(arg, Constant):
+            return arg.describe()
+        return numbers.setdefault(arg.storage, len(numbers)), *arg[1:]
+
+    steps = steps_behind(tensor.place.storage)
+    calls = [(s.func.__name__, s.args, s.kwargs, s.results, s.default_dtype) for s in steps]
+    text = repr(substitute((calls, tensor.place), (View, Constant), describe))
+    return hashlib.sha256(text.encode()).digest(), steps

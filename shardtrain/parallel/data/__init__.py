@@ -1,0 +1,1 @@
+"""Data parallelism with sharded weights: ZeRO-3 along `shard`, copies along `replicate`."""

@@ -1,0 +1,154 @@
+"""Sharded tensors of one kind, which travel in one all-gather and one reduce-scatter."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from shardtrain.comm.tags import LoneRead
+from shardtrain.comm.world import Pending
+from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.packing import (
+    BoxPacking,
+    FlatPacking,
+    Gradients,
+    Packing,
+    ReplicatedPacking,
+)
+from shardtrain.plan.layout import Flat, Replicated
+from shardtrain.tensor.refusals import refuse
+from shardtrain.tensor.sharded import Sharded
+
+
+def kind_of(tensor: Sharded) -> tuple[object, ...]:
+    shard = tensor.shard
+    placement = shard.layout.placement
+    if isinstance(placement, Flat):
+        return placement.buffer, placement.chunk  # the plan has sorted these by kind
+    gather_dtype = shard.plan.gather_dtype if shard.plan else None
+    return (
+        type(placement),
+        shard.layout.cut is None,
+        tensor.dtype,
+        gather_dtype,
+        tensor.requires_grad,
+    )
+
+
+class Bucket:
+    def __init__(self, tensors: Sequence[Sharded], label: str, *, lone: bool) -> None:
+        """A `lone` bucket borrows one tensor. Any other moves its tensors into one buffer."""
+        first = tensors[0].shard
+        self.tensors = list(tensors)
+        self.label = label
+        self.world = first.world
+        self.gather_dtype = first.plan.gather_dtype if first.plan and not lone else None
+        self._lone = lone
+        self._replicated = isinstance(first.layout.placement, Replicated)
+        packing: type[Packing] = BoxPacking
+        if self._replicated:
+            packing = ReplicatedPacking
+        elif isinstance(first.layout.placement, Flat) and not lone:
+            packing = FlatPacking
+        self._packing = packing([tensor.shard.layout for tensor in tensors], self.world.mesh.shard)
+        self._lengths = self.world.each(lambda at: _unless_equal(self._packing.lengths(at)))
+        self._flat: Tensor | None = None
+        if not lone:
+            self._own_flat()
+
+    def unpack(self) -> None:
+        """A member has a new shard: build the buffer again before it is next used."""
+        self._flat = None
+
+    def _own_flat(self) -> Tensor:
+        if self._lone:
+            return self.tensors[0].shard.local
+        if self._flat is None:
+            shards = [tensor.shard for tensor in self.tensors]
+            for shard in shards:
+                if (shard.local.dtype, shard.local.device) != (
+                    shards[0].local.dtype,
+                    shards[0].local.device,
+                ):
+                    raise ShardingError(
+                        f"{shard.name} and {shards[0].name} are gathered together, but one changed"
+                        " its dtype or device after sharding. Convert it before the Trainer starts."
+                    )
+            self._flat = self.world.each(self._packing.flatten, [shard.local for shard in shards])
+            views = self.world.each(self._packing.local_views, self._flat)
+            for shard, view in zip(shards, views, strict=True):
+                shard.local = view
+        return self._flat
+
+    def gather(self, rounded: bool) -> Pending[list[Tensor]]:
+        """Each tensor's slice, in a new buffer, so whoever still holds an old one is unharmed."""
+        if torch.jit.is_tracing():
+            refuse("trace", self.label)
+        with _ordinary_tensors():
+            flat = self._own_flat()
+            device, dtype = flat.device, flat.dtype
+            if rounded and self.gather_dtype is not None:
+                dtype = self.gather_dtype
+            if self._replicated:
+                joined = Pending.done(flat.to(dtype, copy=flat.is_inference()))
+            else:
+                tag = f"gathering {self.label} as {dtype}"
+                tag = LoneRead(tag) if self._lone else tag
+                joined = self.world.all_gather(
+                    flat.to(self.world.device, dtype, copy=flat.is_inference()),
+                    "shard",
+                    tag,
+                    self._lengths,
+                )
+
+        def slices(joined: Tensor) -> list[Tensor]:
+            with _ordinary_tensors():
+                return list(self.world.each(self._packing.unpack, joined.to(device)))
+
+        return joined.then(slices)
+
+    def reduce(
+        self, gradients: Gradients, dtype: torch.dtype
+    ) -> Generator[None, None, list[Tensor]]:
+        """Average slice gradients over the data ranks. Yields whenever it would have to wait."""
+        world, local = self.world, self.tensors[0].shard.local
+        if dtype == torch.float32 or local.is_complex():
+            dtype = torch.promote_types(dtype, local.dtype)  # the default never loses precision
+        tag = f"reducing the gradients of {self.label}"
+        flat = world.each(self._packing.pack, gradients, dtype, world.device)
+        del gradients
+        if not self._replicated:
+            pending = world.reduce_scatter(flat, "shard", tag, self._lengths)
+            del flat
+            yield
+            flat = pending.wait()
+        if self._replicated or world.mesh.replicate > 1:
+            pending = world.all_reduce(flat, "data" if self._replicated else "replicate", tag)
+            yield
+            flat = pending.wait()
+        if self.tensors[0].shard.layout.cut is None:
+            # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
+            flat = world.broadcast(flat, "tensor", tag).wait()
+        ranks = world.mesh.size("data")
+
+        def averaged(at: object, flat: Tensor) -> list[Tensor]:
+            if ranks > 1:
+                flat.div_(ranks)
+            return self._packing.local_views(at, flat.to(local.device, local.dtype))  # type: ignore[arg-type]
+
+        return list(world.each(averaged, flat))
+
+
+def _unless_equal(lengths: list[int] | None) -> list[int] | None:
+    return lengths if lengths is not None and len(set(lengths)) > 1 else None
+
+
+@contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    """Tensors made in inference mode do not count their writes, and those must be seen."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield

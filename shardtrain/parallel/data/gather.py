@@ -1,0 +1,226 @@
+"""The gather route: run any function on whole values, and carry its writes back to the shards."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.reading import Read
+from shardtrain.parallel.data.saving import saving_by_reference
+from shardtrain.tensor import loans
+from shardtrain.tensor.registry import Args, Function, Kwargs, ours
+from shardtrain.tensor.sharded import Sharded
+
+# Under autocast these round their weights, on CPU and CUDA alike.
+_ROUNDING: set[Function] = {
+    F.linear, F.multi_head_attention_forward, torch.addmm, Tensor.addmm, torch.matmul,
+    Tensor.matmul, torch.mm, Tensor.mm, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d,
+    F.conv_transpose2d, F.conv_transpose3d,
+}  # fmt: skip
+_RANDOM_FILLS = {
+    "bernoulli_", "cauchy_", "exponential_", "geometric_", "kaiming_uniform_", "log_normal_",
+    "normal_", "random_", "uniform_",
+}  # fmt: skip
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+ADDRESSES = [
+    getattr(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)
+]
+# Through what these return, memory is written with no version counted.
+_LENDING = {
+    *ADDRESSES, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__,
+    Tensor.__cuda_array_interface__.__get__,
+}  # fmt: skip
+
+
+class LentAddress(int):
+    """Keeps the memory at this address, and its loan, alive."""
+
+    read: Read
+
+    def __new__(cls, address: int, read: Read) -> Self:
+        self = super().__new__(cls, address)
+        self.read = read
+        return self
+
+
+class WeightView:
+    """Mixed into views of a gathered value, such as `p[0]`, so that they stay views of `p`."""
+
+    read: Read
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Sharded in types:
+            return NotImplemented
+        # `.data` would hide its writes.
+        return call_gathered(Tensor.detach if func == _GET_DATA else func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return cast(Tensor, self).detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return cast(Tensor, self).detach().clone()
+
+
+@cache
+def _view_type(tensor_type: type) -> type:
+    return type("WeightView", (WeightView, tensor_type), {"__slots__": ()})
+
+
+class _Reader:
+    """Not a closure: a recursive one would hold the weights until the next garbage collection."""
+
+    __slots__ = ("found_views", "may_round", "reads", "sliced")
+
+    def __init__(self, may_round: bool, sliced: bool) -> None:
+        self.may_round, self.sliced = may_round, sliced
+        self.reads: dict[int, Read] = {}
+        self.found_views = False
+
+    def whole(self, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is Tensor or argument is None:
+            return argument
+        if kind is Sharded:
+            if (read := self.reads.get(id(argument))) is None:
+                read = Read(argument, may_round=self.may_round, sliced=self.sliced)
+                self.reads[id(argument)] = read
+            return read.tensor
+        if isinstance(argument, WeightView):
+            argument.read.refresh()
+            self.reads[id(argument.read)] = argument.read
+            self.found_views = True
+        elif isinstance(argument, list | tuple) and kind is not torch.Size:
+            items = [self.whole(item) for item in argument]
+            if any(new is not old for new, old in zip(items, argument, strict=True)):
+                return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        elif kind is dict:
+            return {key: self.whole(item) for key, item in argument.items()}
+        return argument
+
+
+def call_gathered(
+    func: Function, args: Args, kwargs: Kwargs, *, sliced: bool = False, may_round: bool = False
+) -> Any:
+    """With `sliced`, `func` gets this tensor rank's slices instead of whole values."""
+    reader = _Reader(may_round or func in _ROUNDING, sliced)
+    with _torch.outside_transforms():
+        args = tuple([reader.whole(argument) for argument in args])
+        kwargs = kwargs and reader.whole(kwargs)
+    found = list(reader.reads.values())
+    if not found:
+        raise ShardingError(
+            f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict."
+            " Pass it in one of those."
+        )
+    if (lends := func in _LENDING) or loans.audits:
+        for read in found if not sliced else ():
+            loans.lend(read, address=lends)
+    with saving_by_reference(found):
+        if reader.found_views:
+            with _torch.without_subclass_handlers():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+    if (unversioned := _unversioned_writes(func)) is not None:
+        if isinstance(result, dist.Work):
+            result.wait()
+        _mark_written(unversioned(args, kwargs), found)
+    for read in found:
+        if read.value._version != read.version:
+            _check_not_recorded(read)
+            read.write_back(random=_name(func) in _RANDOM_FILLS)
+    if lends and func in ADDRESSES:
+        return LentAddress(result, found[0])
+    return _keep_aliases(result, found)
+
+
+def _unversioned_writes(func: Function) -> Callable[[Args, Kwargs], Any] | None:
+    """For a function that may write without counting it, which of its arguments those are."""
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        return lambda args, kwargs: (args, kwargs)
+    if func in (F.batch_norm, F.instance_norm):
+        return lambda args, kwargs: [
+            (args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+            for updating in ("training", "use_input_stats")
+            if kwargs.get(updating)
+        ]
+    if _torch.is_operator(func):  # whose kernel may be anything
+        return partial(_torch.written_arguments, func)
+    return None
+
+
+def _mark_written(arguments: Any, reads: list[Read]) -> None:
+    leaves, _ = _torch.tree_flatten(arguments)
+    for read in reads:
+        if any(leaf is read.tensor or getattr(leaf, "read", None) is read for leaf in leaves):
+            read.version = -1
+
+
+def _name(func: Function) -> str:
+    return getattr(func, "__name__", repr(func))
+
+
+def _check_not_recorded(read: Read) -> None:
+    node = read.value.grad_fn
+    if (
+        read.source.requires_grad
+        and node is not None
+        and not isinstance(node, torch.autograd.function.BackwardCFunction)
+    ):
+        read.group.visit, read.group.stale = None, True
+        raise RuntimeError(
+            "a leaf Variable that requires grad is being used in an in-place operation."
+        )
+
+
+def _keep_aliases(result: Any, reads: list[Read]) -> Any:
+    """What would have been the parameter itself, or a view of it, must still be."""
+    if isinstance(result, Tensor):
+        if isinstance(result, WeightView | Sharded) or result.layout != torch.strided:
+            return result
+        for read in reads:
+            if result is read.tensor or result is read.value:
+                return read.source
+        base = result._base
+        aliased = [read for read in reads if base is read.value] or [
+            read for read in reads if _torch.shares_storage(result, read.value)
+        ]
+        if aliased:
+            result.__class__ = _view_type(type(result))
+            cast(WeightView, result).read = aliased[0]
+    elif type(result) in (list, tuple):
+        return type(result)(_keep_aliases(item, reads) for item in result)
+    elif isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False  # a write to it could not reach the shards
+    return result
+
+
+def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For calls from C++, which skip `__torch_function__`. Autograd has recorded them already."""
+    if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+        return Sharded(args[0].shard)
+    if func is torch.ops.aten.set_.source_Tensor:  # as parametrizations do
+        return ours[Tensor.set_]((), args, kwargs, None)
+    if any(isinstance(leaf, Sharded) for leaf in _torch.written_arguments(func, args, kwargs)):
+        with torch.no_grad():
+            return call_gathered(func, args, kwargs)
+    leaves, structure = _torch.tree_flatten((args, kwargs))
+    with torch.no_grad():
+        leaves = [
+            Read(leaf).value.clone() if isinstance(leaf, Sharded) else leaf for leaf in leaves
+        ]
+    args, kwargs = _torch.tree_unflatten(leaves, structure)
+    return func(*args, **kwargs)
+
+
+Sharded.gather_route = call_gathered
+Sharded.below_autograd = _below_autograd

@@ -1,0 +1,118 @@
+"""Sharded tensors that are made whole together, and the gathered copy while there is one."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.world import Pending
+from shardtrain.parallel.data.bucket import Bucket, kind_of
+from shardtrain.plan.layout import Flat
+from shardtrain.tensor import loans
+from shardtrain.tensor.shard import Slot
+from shardtrain.tensor.sharded import Sharded
+
+if TYPE_CHECKING:
+    from shardtrain.parallel.data.autograd import Visit
+
+
+class ParamGroup:
+    def __init__(self, name: str, tensors: Sequence[Sharded], *, lone: bool = False) -> None:
+        """A unit's parameters, or else one `lone` tensor that is read outside of its unit."""
+        self.name = name
+        self.lone = lone
+        self.tensors: list[Sharded] = []
+        self.buckets: list[tuple[Bucket, range]] = []
+        kinds: dict[Hashable, list[Sharded]] = {}
+        for tensor in tensors:
+            kinds.setdefault(kind_of(tensor), []).append(tensor)
+        for members in kinds.values():
+            members.sort(key=_start)
+            label = f"{name} (part {len(self.buckets) + 1})" if self.buckets else name
+            numbers = range(len(self.tensors), len(self.tensors) + len(members))
+            self.buckets.append((Bucket(members, label, lone=lone), numbers))
+            self.tensors += members
+        if not lone:
+            for number, tensor in enumerate(self.tensors):
+                tensor.shard.slot = Slot(self, number)
+        self.can_round = any(bucket.gather_dtype for bucket, _ in self.buckets)
+        self._gathers: list[Pending[list[Tensor]]] | None = None
+        self._slices: list[Tensor] | None = None
+        self._rounded = False  # whether the copy is in the buckets' gather dtypes
+        self.stale = False  # whether a shard was written since
+        self.visit: Visit | None = None
+
+        # Kept by the schedule.
+        self.depth = 0  # forwards under way
+        self.pins = 0  # `gathered` contexts
+        self.wants_rounded = False
+        self.keep_for_backward = False
+        self.outer: ParamGroup | None = None
+        self.before: ParamGroup | None = None
+        self.after: ParamGroup | None = None
+
+        # Kept by the backward pass.
+        self.serial = -1
+        self.incoming: dict[int, Tensor] = {}  # this rank's gradients, not yet reduced
+        self.deferred: set[Bucket] = set()
+
+    def unshard(self) -> None:
+        """Start gathering, unless a good copy is here or on its way."""
+        rounded = self.wants_rounded and self.can_round and not self.pins
+        if self._gathers is None or self.stale or (self._rounded and not rounded):
+            self.reshard()
+            self._rounded, self.stale = rounded, False
+            with _torch.outside_transforms():
+                self._gathers = [bucket.gather(rounded) for bucket, _ in self.buckets]
+
+    def slices(self, *, exact: bool = False) -> list[Tensor]:
+        """The gathered values. A group that must once be exact is never rounded again."""
+        if exact and self.wants_rounded:
+            self.can_round = False
+        if self._slices is None or self.stale or (exact and self._rounded):
+            self.unshard()
+            assert self._gathers is not None
+            with _torch.outside_transforms():
+                self._slices = [tensor for gather in self._gathers for tensor in gather.wait()]
+        return self._slices
+
+    def holds(self, slices: list[Tensor]) -> bool:
+        return self._slices is slices and not self.stale
+
+    def reshard(self) -> None:
+        gathers, self._gathers, self._slices, self.visit = self._gathers, None, None, None
+        self.end_loans()
+        for gather in gathers or ():
+            if not self.tensors[0].shard.world.failed:
+                gather.wait()
+
+    def end_loans(self) -> None:
+        if loans.by_shard and not self.lone:
+            loans.end(tensor.shard for tensor in self.tensors)
+
+    def remove(self, number: int) -> None:
+        """That tensor leaves. Its old values stay in their place, since the others keep theirs."""
+        left_behind = self.tensors[number] = Sharded(self.tensors[number].shard)
+        for bucket, numbers in self.buckets:
+            if number in numbers:
+                bucket.tensors[number - numbers.start] = left_behind
+        self.visit = None
+
+    def replaced(self, number: int, whole: Tensor | None) -> None:
+        """That tensor has a new shard, whose `whole` value spares a gather if it is at hand."""
+        tensor, slices = self.tensors[number], self._slices
+        tensor.shard.slot = Slot(self, number)
+        if whole is None or slices is None or tensor.shard.layout.cut or whole.is_inference():
+            self.stale = True
+        else:
+            slices[number] = whole.detach().clone(memory_format=torch.contiguous_format)
+            if self.visit is not None:
+                self.visit.recorded.pop(number, None)
+        next(bucket for bucket, numbers in self.buckets if number in numbers).unpack()
+
+
+def _start(tensor: Sharded) -> int:
+    placement = tensor.shard.layout.placement
+    return placement.start if isinstance(placement, Flat) else 0

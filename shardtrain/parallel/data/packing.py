@@ -1,0 +1,196 @@
+"""How several tensors' elements are arranged for one collective. Plain tensors of one rank only.
+
+A rank's *flat* tensor holds its local tensors. The *joined* tensor is all shard ranks' flat tensors
+in a row: what an all-gather returns and a reduce-scatter takes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain.plan.layout import Flat, Layout, Shape, Span
+from shardtrain.plan.mesh import MeshCoord
+
+_ALIGNMENT = 8  # elements; GPU kernels want weights on 16-byte boundaries
+Gradients = Sequence[Tensor | None]
+
+
+class _Place(NamedTuple):
+    start: int
+    numel: int
+    shape: Shape
+    strides: Shape
+
+
+class Packing(ABC):
+    def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
+        self.layouts = layouts
+        self.shard_ranks = shard_ranks
+        self.spans = cache(self._spans)
+
+    @abstractmethod
+    def _spans(self, at: MeshCoord) -> list[Span]:
+        """Where each local tensor lies in the flat one."""
+
+    def length(self, at: MeshCoord) -> int:
+        return sum(self.spans(at)[-1])
+
+    def lengths(self, at: MeshCoord) -> list[int] | None:
+        """Every shard rank's flat length, unless they are all the same."""
+        return None
+
+    def local_views(self, at: MeshCoord, flat: Tensor) -> list[Tensor]:
+        return [flat.narrow(0, start, length) for start, length in self.spans(at)]
+
+    def flatten(self, at: MeshCoord, locals_: Sequence[Tensor]) -> Tensor:
+        flat = locals_[0].new_zeros(self.length(at))
+        for view, local in zip(self.local_views(at, flat), locals_, strict=True):
+            view.copy_(local)
+        return flat
+
+    @abstractmethod
+    def unpack(self, at: MeshCoord, joined: Tensor) -> list[Tensor]:
+        """The tensor rank's slices. None is a view to autograd, so each counts its own writes."""
+
+    @abstractmethod
+    def pack(
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """The inverse of `unpack`, with zeros for None."""
+
+
+class _InARow(Packing):
+    """The joined tensor is the slices one after another, so nothing is copied after a gather."""
+
+    def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
+        super().__init__(layouts, shard_ranks)
+        self.places = cache(self._places)
+
+    @abstractmethod
+    def _starts(self, at: MeshCoord) -> list[int]: ...
+
+    @abstractmethod
+    def _joined_length(self, at: MeshCoord) -> int: ...
+
+    def _places(self, at: MeshCoord) -> list[_Place]:
+        shapes = [layout.slice_shape(at.tensor) for layout in self.layouts]
+        return [
+            _Place(
+                start,
+                prod(shape),
+                shape,
+                tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))),
+            )
+            for start, shape in zip(self._starts(at), shapes, strict=True)
+        ]
+
+    def unpack(self, at: MeshCoord, joined: Tensor) -> list[Tensor]:
+        offset = joined.storage_offset()
+        return [
+            joined.as_strided(shape, strides, offset + start).data
+            for start, _, shape, strides in self.places(at)
+        ]
+
+    def pack(
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        joined, filled = torch.empty(self._joined_length(at), dtype=dtype, device=device), 0
+        targets, sources = [], []
+        for (start, numel, shape, strides), tensor in zip(self.places(at), slices, strict=True):
+            if tensor is not None:
+                if start > filled:
+                    joined[filled:start].zero_()
+                targets.append(joined.as_strided(shape, strides, start))
+                sources.append(tensor)
+                filled = start + numel
+        if filled < len(joined):
+            joined[filled:].zero_()
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        return joined
+
+
+class FlatPacking(_InARow):
+    """For layouts that share one `Flat` buffer, in its order."""
+
+    def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
+        super().__init__(layouts, shard_ranks)
+        self._placements = [cast(Flat, layout.placement) for layout in layouts]
+
+    def _starts(self, at: MeshCoord) -> list[int]:
+        return [placement.start for placement in self._placements]
+
+    def length(self, at: MeshCoord) -> int:
+        return self._placements[0].chunk
+
+    def _joined_length(self, at: MeshCoord) -> int:
+        return self.length(at) * self.shard_ranks
+
+    def _spans(self, at: MeshCoord) -> list[Span]:
+        spans = []
+        for placement, (start, numel, *_) in zip(self._placements, self.places(at), strict=True):
+            first, length = placement.span(numel, at.shard)
+            spans.append((start + first - at.shard * placement.chunk if length else 0, length))
+        return spans
+
+
+class ReplicatedPacking(_InARow):
+    """Every rank has it all: the flat tensor is the joined one."""
+
+    def _starts(self, at: MeshCoord) -> list[int]:
+        numels = [layout.local_numel(at) for layout in self.layouts[:-1]]
+        return list(accumulate((numel + -numel % _ALIGNMENT for numel in numels), initial=0))
+
+    def _joined_length(self, at: MeshCoord) -> int:
+        return self.length(at)
+
+    def _spans(self, at: MeshCoord) -> list[Span]:
+        return [(start, numel) for start, numel, *_ in self.places(at)]
+
+
+class BoxPacking(Packing):
+    """Any layouts at all, for the price of one copy on each side of the collective."""
+
+    def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
+        super().__init__(layouts, shard_ranks)
+        self._parts = cache(lambda tensor_rank: list(self._find_parts(tensor_rank)))
+
+    def _spans(self, at: MeshCoord) -> list[Span]:
+        numels = [layout.local_numel(at) for layout in self.layouts]
+        return list(zip(accumulate(numels, initial=0), numels, strict=False))
+
+    def lengths(self, at: MeshCoord) -> list[int] | None:
+        return [self.length(at._replace(shard=shard)) for shard in range(self.shard_ranks)]
+
+    def _find_parts(self, tensor_rank: int) -> Iterator[tuple[int, tuple[slice, ...], int, Shape]]:
+        start = 0
+        for shard in range(self.shard_ranks):
+            for number, layout in enumerate(self.layouts):
+                for box in layout.boxes(MeshCoord(0, shard, tensor_rank)):
+                    yield number, box.index, start, box.sizes
+                    start += box.numel
+
+    def unpack(self, at: MeshCoord, joined: Tensor) -> list[Tensor]:
+        slices = [joined.new_empty(layout.slice_shape(at.tensor)) for layout in self.layouts]
+        for number, index, start, sizes in self._parts(at.tensor):
+            slices[number][index].copy_(joined.narrow(0, start, prod(sizes)).view(sizes))
+        return slices
+
+    def pack(
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        numel = sum(prod(layout.slice_shape(at.tensor)) for layout in self.layouts)
+        joined = torch.empty(numel, dtype=dtype, device=device)
+        for number, index, start, sizes in self._parts(at.tensor):
+            part, tensor = joined.narrow(0, start, prod(sizes)).view(sizes), slices[number]
+            if tensor is None:
+                part.zero_()
+            else:
+                part.copy_(tensor[index])
+        return joined

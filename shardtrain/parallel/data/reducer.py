@@ -1,0 +1,171 @@
+"""Turns each rank's own whole gradients into averaged, sharded `.grad`s.
+
+As under DDP, averaging belongs to accumulation: tensor hooks and `torch.autograd.grad` see this
+rank's own gradient, and a parameter that no rank used keeps `grad` None.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.comm.world import Counts, World
+from shardtrain.parallel.data.bucket import Bucket
+from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.write_check import WriteCheck
+
+
+class _Arrival(NamedTuple):
+    parameter: Sharded
+    used_here: bool
+
+
+class GradReducer:
+    def __init__(self, world: World, groups: Mapping[int, ParamGroup]) -> None:
+        self.dtype = torch.float32
+        self.defer = False  # keep units' gradients on this rank until a later backward
+        self.when_complete: list[Callable[[], Any]] = []  # hooks that wait for `.grad`
+        self._world = world
+        self._groups = groups
+        self._waiting: dict[int, ParamGroup] = {}  # with gradients that are not on their way yet
+        self._under_way: list[Generator[None, None, None]] = []
+        self._arrivals: list[_Arrival] = []
+        self._had_none: set[int] = set()
+        self._has_deferred = False
+        self._strays_possible = True
+        self._strays_seen = False
+
+    def expect_strays(self) -> None:
+        """In the next backward, some rank's gradients may come around their unit."""
+        self._strays_possible = True
+
+    def start_model(self, dtype: torch.dtype) -> None:
+        self.dtype, self._strays_possible, self._strays_seen = dtype, True, False
+
+    def receive(self, group: ParamGroup, number: int, gradient: Tensor) -> None:
+        """Take this rank's gradient of one slice."""
+        gradient = (
+            gradient.detach().to_dense()
+            if gradient.is_sparse or gradient.requires_grad
+            else gradient
+        )
+        earlier = group.incoming.get(number)
+        if earlier is not None:
+            gradient = earlier.to(torch.promote_types(earlier.dtype, torch.float32)) + gradient
+        group.incoming[number] = gradient
+        self._waiting[id(group)] = group
+
+    def start(self, group: ParamGroup) -> None:
+        """Every rank calls this at the same point, whichever parameters it used."""
+        with _torch.without_subclass_handlers():
+            group.deferred.update(
+                bucket
+                for bucket, _ in group.buckets
+                if any(tensor.requires_grad for tensor in bucket.tensors)
+            )
+        self._waiting[id(group)] = group
+        if group.lone or not self.defer:
+            self._send(group)
+
+    def _send(self, group: ParamGroup) -> None:
+        self._waiting.pop(id(group), None)
+        self._advance()  # first, so that its buffer is free before the next one is made
+        for bucket, numbers in group.buckets:
+            if bucket in group.deferred and (group.incoming or not group.lone):
+                reduce = self._reduce(bucket, [group.incoming.pop(n, None) for n in numbers])
+                with torch.no_grad():
+                    next(reduce)
+                self._under_way.append(reduce)
+        group.deferred.clear()
+        group.incoming.clear()
+
+    def _reduce(
+        self, bucket: Bucket, gradients: list[Tensor | None]
+    ) -> Generator[None, None, None]:
+        self._arrivals += map(
+            _Arrival, bucket.tensors, (gradient is not None for gradient in gradients)
+        )
+        steps = bucket.reduce(gradients, self.dtype)
+        del gradients
+        for parameter, local in zip(bucket.tensors, (yield from steps), strict=True):
+            self.accumulate(parameter, local)
+
+    @torch.no_grad()
+    def _advance(self) -> None:
+        self._under_way = [steps for steps in self._under_way if next(steps, True) is None]
+
+    def accumulate(self, parameter: Sharded, local: Tensor) -> None:
+        gradient = parameter.sharded_grad
+        if gradient is None:
+            parameter.sharded_grad = Sharded(parameter.shard.like(local))
+            self._had_none.add(id(parameter))
+        else:
+            gradient.shard.local.add_(local)
+            gradient.shard.changed()
+
+    def arrived(self, parameter: Sharded, local: Tensor) -> None:
+        """Take a gradient that has been averaged elsewhere."""
+        self._arrivals.append(_Arrival(parameter, True))
+        self.accumulate(parameter, local)
+
+    def flush(self) -> None:
+        """Reduce what has been deferred."""
+        if not self._has_deferred:
+            return
+        defer, self.defer = self.defer, False
+        try:
+            self.finish()
+        finally:
+            self.defer = defer
+
+    def finish(self) -> None:
+        """Complete every `.grad`. All ranks call this at the end of a backward."""
+        self._world.attached(WriteCheck).check()
+        used = self._settle(sweep=not self.defer)
+        self._has_deferred = self.defer
+        self._strays_possible &= self.defer
+        for parameter, _ in self._arrivals:
+            if id(parameter) in self._had_none and id(parameter) not in used:
+                parameter.sharded_grad = None
+        self._arrivals, self._had_none = [], set()
+        for parameter in used.values():
+            if parameter.hooks_after_reduce:
+                for hook in list(parameter.hooks_after_reduce.values()):
+                    hook(parameter)
+        calls, self.when_complete = self.when_complete, []
+        for call in calls:
+            call()
+
+    def _settle(self, sweep: bool) -> dict[int, Sharded]:
+        """Which parameters some rank has used. A rank that has used all need not wait to hear."""
+        arrivals = self._arrivals
+        own: Counts = {n: 1 for n, arrival in enumerate(arrivals) if not arrival.used_here}
+        if sweep and self._waiting:
+            own = {**own, "strays": 1}
+        exchange = self._world.attached(StepExchange).start(own, "finishing a backward")
+        while self._under_way:
+            self._advance()
+        # A stray that nothing announced leaves its rank alone in the next event, which is an error.
+        must_hear = own or (sweep and (self._strays_possible or self._strays_seen))
+        totals, ranks = exchange.wait() if must_hear else {}, self._world.mesh.size()
+        if not totals.get("strays"):
+            return {id(p): p for n, (p, _) in enumerate(arrivals) if totals.get(n, 0) < ranks}
+        self._strays_seen = True
+        # These came around their unit: through a hook, or a user's autograd.Function outside it.
+        lone = [group for group in self._waiting.values() if group.lone]
+        mine = [group.serial for group in self._waiting.values() if not group.lone]
+        everyones = self._world.gather_objects(mine, "listing unreduced gradients")
+        for group in [*(self._groups[serial] for serial in sorted(set().union(*everyones))), *lone]:
+            self.start(group)
+        return self._settle(sweep=False)
+
+    def abandon(self) -> None:
+        for group in self._waiting.values():
+            group.incoming.clear()
+            group.deferred.clear()
+        self.when_complete.clear()
+        self._waiting, self._under_way, self._arrivals, self._had_none = {}, [], [], set()

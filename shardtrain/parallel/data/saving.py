@@ -1,0 +1,131 @@
+"""Keeps gathered weights out of the autograd graph: it saves where to find them again."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.parallel.data.reading import Read, slice_from
+from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.plan.mesh import MeshCoord
+from shardtrain.tensor.sharded import Sharded
+
+_Saved = Callable[[], Tensor]
+_MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+
+
+def saving_by_reference(reads: Sequence[Read]) -> AbstractContextManager[Any]:
+    """The context for a function of these reads. Activations are saved as they would have been."""
+    if not torch.is_grad_enabled() or not _torch.saved_tensor_hooks_allowed():
+        return nullcontext()
+    outer = _torch.saved_tensor_hooks_in_force()
+    # Autograd keeps the hooks with the graph, so they must let go of the reads.
+    return _Hooks([read for read in reads if not read.joined], outer)
+
+
+class _Hooks(torch.autograd.graph.saved_tensors_hooks):
+    def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
+        def pack(tensor: Tensor) -> _Saved:
+            with _torch.without_subclass_handlers():
+                base = (
+                    tensor._base
+                    if tensor.layout == torch.strided and not tensor.is_nested
+                    else None
+                )
+                for read in reads:
+                    if tensor is read.value or base is read.value:
+                        return _SavedWeight(read, tensor)
+                if outer is None:
+                    return _SavedActivation(tensor)
+            packed = outer[0](tensor)
+            return lambda: cast(Tensor, outer[1](packed))
+
+        self._reads = reads
+        super().__init__(pack, _call)
+
+    def __exit__(self, *args: object) -> None:
+        super().__exit__(*args)
+        self._reads.clear()
+
+
+def _call(saved: _Saved) -> Tensor:
+    return saved()
+
+
+class _SavedActivation:
+    """Autograd stops checking for writes to saved tensors once there are hooks."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), tensor._version
+
+    def __call__(self) -> Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(f"{_MODIFIED}: a tensor of shape {list(self.tensor.shape)}.")
+        return self.tensor
+
+
+class _SavedWeight:
+    __slots__ = ("geometry", "group", "number", "rounded_to", "shard", "steps")
+
+    def __init__(self, read: Read, tensor: Tensor) -> None:
+        self.group, self.number, self.rounded_to = read.group, read.number, read.rounded_to
+        self.shard, self.steps = read.shard, read.shard.steps
+        self.geometry = (
+            None if tensor is read.value else read.shard.world.each(_geometry, tensor, read.value)
+        )
+
+    def __call__(self) -> Tensor:
+        shard, group, number = self.shard, self.group, self.number
+        if shard.steps != self.steps:
+            raise RuntimeError(f"{_MODIFIED}: an optimizer changed {shard.name} after its forward.")
+        # As in torch, a view keeps the old values after `p.data = new`, and p itself does not.
+        if self.geometry is not None and group.tensors[number].shard is not shard:
+            group, number = ParamGroup(shard.name, [Sharded(shard)], lone=True), 0
+        scheduled = not group.lone and _torch.in_backward()
+        if scheduled:
+            shard.world.attached(UnshardScheduler).enter_backward(group)
+        value = slice_from(group, number, self.rounded_to)
+        if not scheduled:
+            group.reshard()
+        if self.rounded_to is not None:
+            value = value.to(self.rounded_to)
+        if self.geometry is None:
+            return value.detach()
+        return cast(Tensor, shard.world.each(_view, value, self.geometry))
+
+
+class _Geometry(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int  # in bytes, from the weight's own start
+    dtype: torch.dtype
+    is_conj: bool
+    is_neg: bool
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def _geometry(at: MeshCoord, view: Tensor, value: Tensor) -> _Geometry:
+    offset = _start(view) - _start(value)
+    return _Geometry(view.shape, view.stride(), offset, view.dtype, view.is_conj(), view.is_neg())
+
+
+def _view(at: MeshCoord, value: Tensor, geometry: _Geometry) -> Tensor:
+    shape, stride, offset, dtype, is_conj, is_neg = geometry
+    start = (_start(value) + offset) // dtype.itemsize
+    if dtype == value.dtype:
+        view = value.as_strided(shape, stride, start)
+    else:
+        view = value.new_empty(0, dtype=dtype).set_(value.untyped_storage(), start, shape, stride)
+    view = view.conj() if is_conj else view
+    return _torch.negative_view(view) if is_neg else view

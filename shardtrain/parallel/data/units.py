@@ -1,0 +1,158 @@
+"""Units: modules whose forward gathers a group of parameters."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.autograd import visit_of
+from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.parallel.tensor.region import TPRegion
+from shardtrain.tensor.refusals import refuse
+from shardtrain.tensor.sharded import Sharded
+
+_SCRIPT_HOOK = "__prepare_scriptable__"
+
+
+class Unit:
+    def __init__(
+        self, name: str, members: Iterable[str], world: World, *, keep: bool, exact: bool
+    ) -> None:
+        """`members` are parameter names in the plan. `exact` forbids gathering in low precision."""
+        self.name = name
+        self.modules: list[nn.Module] = []
+        self._members = frozenset(members)
+        self._world = world
+        self._schedule = world.attached(UnshardScheduler)
+        self._keep, self._exact = keep, exact
+        self._group: ParamGroup | None = None
+        self._copies = count(1)
+
+    def attach(self, module: nn.Module) -> None:
+        hook = _Hook(self, module)
+        module.register_forward_pre_hook(hook.enter, prepend=True)
+        module.register_forward_hook(hook.leave, always_call=True)
+        vars(module)[_SCRIPT_HOOK] = hook.refuse_script
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        """The copy finds its parameters when first used: not all have been copied yet."""
+        name = f"copy {next(self._copies)} of {self.name}"
+        return Unit(name, self._members, self._world, keep=self._keep, exact=self._exact)
+
+    @property
+    def group(self) -> ParamGroup:
+        if self._group is None:
+            found = {
+                id(parameter): parameter
+                for module in self.modules
+                for parameter in module.parameters()
+                if isinstance(parameter, Sharded)
+                and parameter.shard.slot is None
+                and parameter.shard.plan is not None
+                and parameter.shard.plan.name in self._members
+            }
+            with torch.inference_mode(False), torch.no_grad():
+                self._group = ParamGroup(self.name, list(found.values()))
+            self._group.keep_for_backward = self._keep
+            self._group.can_round &= not self._exact
+            self._schedule.add(self._group)
+        return self._group
+
+    def enter(self) -> None:
+        group = self.group
+        self._schedule.enter(group)
+        # Now, not at the first read, so that every rank's backward leaves units in one order.
+        if torch.is_grad_enabled() and group.tensors:
+            visit_of(group, group.slices())
+
+    def leave(self, output: Any = None, *, backward_follows: bool = False) -> Any:
+        group, schedule = self.group, self._schedule
+        if not schedule.running or schedule.running[-1] is not group:
+            return output  # entering it failed
+        if group.depth == 1 and group.visit is not None and torch.is_grad_enabled():
+            output = group.visit.join(output)
+        schedule.leave(backward_follows=backward_follows)
+        if not schedule.running and not _torch.in_backward():
+            self._world.attached(TPRegion).close()
+        return output
+
+
+class _Hook:
+    def __init__(self, unit: Unit, module: nn.Module) -> None:
+        self.unit, self.module = unit, module
+        unit.modules.append(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return _Hook(copy.deepcopy(self.unit, memo), copy.deepcopy(self.module, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("pickle", self.unit.name)
+
+    def refuse_script(self) -> NoReturn:
+        refuse("script", self.unit.name)
+
+    @torch.compiler.disable
+    def enter(self, module: nn.Module, args: Any) -> None:
+        self.unit.enter()
+
+    @torch.compiler.disable
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self.unit.leave(output)
+
+
+def _hooks_of(hooks: dict[int, Any]) -> dict[int, _Hook]:
+    owners = {key: getattr(hook, "__self__", None) for key, hook in hooks.items()}
+    return {key: owner for key, owner in owners.items() if isinstance(owner, _Hook)}
+
+
+def detach_units(module: nn.Module) -> None:
+    if _hooks_of(module._forward_pre_hooks):
+        del vars(module)[_SCRIPT_HOOK]
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in _hooks_of(hooks):
+            del hooks[key]
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Keep the module's weights whole, so that data ranks may run different numbers of forwards.
+
+    Every rank must enter this context. Tensor peers must still run the same forwards.
+    """
+    units = [
+        hook.unit
+        for inner in module.modules()
+        for hook in _hooks_of(inner._forward_pre_hooks).values()
+    ]
+    groups = [unit.group for unit in units]
+    world = next((unit._world for unit in units), None)
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, Sharded):
+            shard = parameter.shard
+            if shard.plan is not None and shard.plan.lookup:
+                raise ShardingError(
+                    f"{name} is a lookup table, which is never gathered. Pass gathered() a part of"
+                    " the model without it, or run the same number of forwards on every rank."
+                )
+            if shard.slot is not None:
+                world = shard.world
+                groups.append(shard.slot.group)
+    pinned = []
+    try:
+        for group in dict.fromkeys(groups):
+            assert world is not None
+            world.attached(UnshardScheduler).pin(group)
+            pinned.append(group)
+        yield
+    finally:
+        for group in pinned:
+            assert world is not None
+            world.attached(UnshardScheduler).unpin(group)

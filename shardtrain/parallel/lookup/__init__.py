@@ -1,0 +1,1 @@
+"""Embedding tables that stay sharded while they are used."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: peers along `tensor` compute one batch, each on its slices of weights."""

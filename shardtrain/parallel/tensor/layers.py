@@ -1,0 +1,115 @@
+"""`linear`, `addmm` and `embedding` on weights that are cut along the tensor axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardtrain.parallel.data.gather import call_gathered
+from shardtrain.parallel.tensor.region import TPRegion
+from shardtrain.plan.mesh import MeshCoord
+from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.shard import LocalShard
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.slices import copy_to_tp, join_slices, reduce_from_tp, take_slice
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def sum_gradient_in_region(shard: LocalShard) -> None:
+    """For `partial`: each peer applies the whole weight to its own heads only."""
+    world, name = shard.world, shard.name
+    region = world.attached(TPRegion)
+    shard.on_read = lambda weight: copy_to_tp(weight, world, name) if region.is_open else weight
+
+
+def _is_cut(weight: Any) -> bool:
+    return (
+        type(weight) is Sharded
+        and weight.shard.layout.cut is not None
+        and weight.shard.plan is not None
+    )
+
+
+@register(F.linear)
+def _linear(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
+    if not _is_cut(given["weight"]):
+        return NotImplemented
+    return _multiply(F.linear, given["input"], given["weight"], given.get("bias"), output_dim=0)
+
+
+@register(torch.addmm)
+def _addmm(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) != 3 or kwargs or not _is_cut(args[2]):
+        return NotImplemented
+
+    def product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return input @ weight if bias is None else torch.addmm(bias, input, weight)
+
+    return _multiply(product, args[1], args[2], args[0], output_dim=1)
+
+
+def _multiply(
+    product: Product, input: Tensor, weight: Sharded, bias: Tensor | None, output_dim: int
+) -> Any:
+    shard = weight.shard
+    world, cut, name = shard.world, shard.layout.cut, shard.name
+    assert cut is not None and shard.plan is not None and shard.plan.style is not None
+    style, region = shard.plan.style, world.attached(TPRegion)
+    if isinstance(input, Sharded):
+        input = input[...]
+    if input.ndim > 2 and cut.length(0) != cut.length(-1):
+        # On simulated ranks, torch 2.11 would give every rank's product the first one's shape.
+        rows = _multiply(product, input.flatten(0, -2), weight, bias, output_dim)
+        return rows.unflatten(0, input.shape[:-1])
+    if cut.dim == output_dim:
+        if bias is not None and not _is_cut(bias):
+            bias = take_slice(bias[...], world, cut, -1, name)
+        stays_split = style.kind == "colwise" and not style.gather_output
+        if stays_split:
+            region.open()
+        input = region.shared_input(input, name) if stays_split else copy_to_tp(input, world, name)
+        output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
+        return output if stays_split else join_slices(output, world, cut, -1, name)
+
+    if style.kind == "rowwise" and not style.split_input:
+        region.close()
+    else:
+        input = take_slice(input, world, cut, -1, name)
+
+    def summed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = reduce_from_tp(product(input, weight, None), world, name)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    return call_gathered(summed, (input, weight, bias), {}, sliced=True, may_round=True)
+
+
+@register(F.embedding)
+def _embedding(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    ids, weight = args
+    if (
+        not _is_cut(weight)
+        or kwargs.get("max_norm") is not None
+        or kwargs.get("scale_grad_by_freq")
+    ):
+        return NotImplemented
+    world, cut, name = weight.shard.world, weight.shard.layout.cut, weight.shard.name
+    if cut.dim == 1:
+        return join_slices(call_gathered(func, args, kwargs, sliced=True), world, cut, -1, name)
+    if any(len(spans) > 1 for spans in cut.spans):
+        return NotImplemented
+
+    def own_rows(at: MeshCoord, ids: Tensor) -> tuple[Tensor, Tensor]:
+        ((start, length),) = cut.spans[at.tensor]
+        # An id beyond the table counts as every rank's own, so that torch refuses it on all.
+        elsewhere = ((ids >= 0) & (ids < start)) | ((ids >= start + length) & (ids < len(weight)))
+        return (ids - start).masked_fill(elsewhere, 0), elsewhere.unsqueeze(-1)
+
+    rows, elsewhere = world.each(own_rows, ids)
+    output = call_gathered(func, (rows, weight), {}, sliced=True).masked_fill(elsewhere, 0)
+    if (padding := kwargs.get("padding_idx")) is not None:
+        output = torch.where((ids == padding % len(weight)).unsqueeze(-1), output.detach(), output)
+    return reduce_from_tp(output, world, name)

@@ -1,1 +1,0 @@
-"""Units, tensor-parallel styles, initialisation and optimizers."""

@@ -1,0 +1,205 @@
+"""Where in `fit` a checkpoint was saved, and going on from exactly there.
+
+Lightning guesses the place from its counters. It counts an epoch that `max_steps` cut short as
+done, opens loaders before their sampler knows the epoch, and gives every rank rank 0's loader
+state. A loop state records the place instead, and steers the loops through their first turn.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import numpy as np
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities import rank_zero_warn
+
+from shardtrain.checkpoint.load import Loaded
+from shardtrain.comm.world import World
+from shardtrain.strategy import data_position, model_checkpoint
+
+# Plain data, of which each rank has its own. "after" is what had just ended: a "batch", a
+# "validation", a "run" that stopped inside an epoch, an "epoch", or None inside a batch.
+LoopState = dict[str, Any]
+
+
+def take(trainer: pl.Trainer, world: World) -> LoopState:
+    loop = trainer.fit_loop
+    if loop._data_fetcher is None:
+        return {}
+    after, epochs = _just_ended(trainer), cast(Any, loop.epoch_progress.current).processed
+    return {
+        "after": after,
+        "batches": loop.epoch_loop.batch_progress.total.ready,
+        "epoch": epochs - (after == "run"),
+        "accumulating": after in ("batch", "validation") and loop._should_accumulate(),
+        "reloaded": loop._last_train_dl_reload_epoch,
+        "data": data_position.take(loop._data_fetcher),
+        **_generators(world),
+    }
+
+
+def _generators(world: World) -> LoopState:
+    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
+    return {
+        "torch": world.random_state(),
+        "python": random.getstate(),
+        "numpy": (kind, keys.tolist(), *rest),
+    }
+
+
+def _just_ended(trainer: pl.Trainer) -> str | None:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    loop = trainer.fit_loop.epoch_loop
+    batches: Any = loop.batch_progress.current
+    if epochs.processed >= epochs.started:
+        stopped = trainer.should_stop or trainer.global_step >= trainer.max_steps > 0
+        return (
+            "run"
+            if stopped and batches.ready and not loop._num_ready_batches_reached()
+            else "epoch"
+        )
+    if batches.ready > batches.processed:
+        return None
+    return "batch" if batches.processed > batches.completed else "validation"
+
+
+def resumption(trainer: pl.Trainer, world: World, loaded: Loaded) -> "Resumption | None":
+    if not loaded.header:
+        rank_zero_warn(
+            "Resuming without: each rank's random generators and data position, which an ordinary"
+            " checkpoint does not hold."
+        )
+    if not (loaded.kept and loaded.kept[0] and "loops" in loaded.checkpoint):
+        return None
+    resumption = Resumption(trainer, world, loaded)
+    resumption.correct(loaded.checkpoint)
+    return resumption
+
+
+class Resumption:
+    def __init__(self, trainer: pl.Trainer, world: World, loaded: Loaded) -> None:
+        self._trainer, self._world = trainer, world
+        self._states: list[LoopState] = loaded.kept
+        self._own = loaded.is_own
+        self.state = loaded.kept[0]
+        self._place = self.state["data"] if self._own else None
+        self._replaced: list[tuple[Any, str]] = []
+        self.has_begun = False
+
+    def correct(self, checkpoint: dict[str, Any]) -> None:
+        """Set the counters to one of two states: between epochs, or between batches."""
+        state, after = checkpoint["loops"]["fit_loop"], self.state["after"]
+        state["state_dict"].pop("combined_loader", None)  # rank 0's
+        if after is not None:
+            done = self.state["epoch"]
+            begun = done + (after != "epoch")
+            counts = {"ready": begun, "started": begun, "processed": done, "completed": done}
+            state["epoch_progress"] = {"total": counts, "current": dict(counts)}
+            for scope in ("total", "current"):
+                batches = state["epoch_loop.batch_progress"][scope]
+                batches["completed"] = batches["processed"]
+        self._tell_losses(checkpoint)
+
+    def _tell_losses(self, checkpoint: dict[str, Any]) -> None:
+        mark, losses = self.state, []
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        inside_epoch = mark["after"] != "epoch" and not progress["is_last_batch"]
+        has_own_position = type(self._trainer.datamodule).__qualname__ in checkpoint  # type: ignore[attr-defined]
+        if not self._own:
+            losses.append("each rank's random generators (the number of data ranks has changed)")
+        place = mark["data"] or {"states": [], "ahead": None}
+        if place["states"] and not self._own:
+            losses.append("the data loaders' state (for the same reason), so samples will repeat")
+        elif inside_epoch and place["ahead"] is None and not has_own_position:
+            losses.append(
+                "the position in the epoch's data, so samples will repeat (use torchdata's"
+                " StatefulDataLoader)"
+            )
+        if place.get("lasting_workers"):
+            losses.append("persistent loader workers' generators (use StatefulDataLoader)")
+        if mark["after"] is None:
+            losses.append("the batch that was under way")
+        if mark["accumulating"]:
+            losses.append("the gradients accumulated since the last optimizer step")
+        if losses:
+            rank_zero_warn(f"Resuming without: {'; '.join(losses)}.")
+
+    def unused(self) -> LoopState:
+        """The loop state for a checkpoint that is saved before training has moved on."""
+        if self._own:
+            return self.state
+        return {**self.state, **_generators(self._world), "data": None}
+
+    def on_train_start(self) -> None:
+        loop, after = self._trainer.fit_loop, self.state["after"]
+        if loop.epoch_loop.batch_progress.total.ready != self.state["batches"]:
+            self.has_begun = True  # the user's `on_load_checkpoint` has reset the loops
+            return
+        for callback in model_checkpoint.callbacks(self._trainer):
+            if callback._every_n_train_steps:
+                # Or it saves this step again, half-way through the next one's accumulation.
+                callback._last_global_step_saved = self._trainer.global_step
+        loop._last_train_dl_reload_epoch = self.state["reloaded"]
+        if after == "epoch":
+            for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+                each.on_iteration_done()
+            # Lightning opens the loaders anew for every epoch but the first.
+            prepare = data_position.close_epoch if self.state["epoch"] else data_position.reopen
+            prepare(cast(_DataFetcher, loop._data_fetcher), self._place)
+            self._restore_generators()
+            self.has_begun = True
+        else:
+            self._once(loop.epoch_loop, "on_run_start", self._reenter_epoch)
+            if after is not None:
+                self._once(loop.epoch_loop, "reset", lambda: None)
+
+    def _reenter_epoch(self, fetcher: _DataFetcher) -> None:
+        trainer, after = self._trainer, self.state["after"]
+        loop = trainer.fit_loop.epoch_loop
+        is_over = after is not None and loop.batch_progress.is_last_batch
+        (data_position.close_epoch if is_over else data_position.reopen)(fetcher, self._place)
+        loop.on_run_start(fetcher)
+        self._restore_generators()
+        self.has_begun = True
+        if after is None:
+            return
+        loop.on_iteration_done()
+        loop.val_loop.on_iteration_done()
+        if after == "batch" and loop._should_check_val_fx(fetcher):
+            trainer.validating = True
+            loop.val_loop.run()
+            trainer.training = True
+        if after != "run" and loop.batch_progress.current.ready and not loop._should_accumulate():
+            loop._batches_that_stepped += 1
+        if not is_over:
+            trainer.fit_loop._restarting = False  # so that plateau schedulers see this epoch
+        elif after == "batch":
+            # As in Lightning, the hooks that end an epoch do not run without any of its batches.
+            self._once(trainer.fit_loop, "on_advance_end", self._count_epoch)
+
+    def _count_epoch(self) -> None:
+        self._trainer.fit_loop.epoch_progress.increment_processed()
+        self._trainer.fit_loop.epoch_progress.increment_completed()
+
+    def _restore_generators(self) -> None:
+        if not self._own:
+            return
+        world = self._world
+        states = dict(zip(world.coords, (mark["torch"] for mark in self._states), strict=True))
+        on_device = self.state["torch"][1] if world.device.type == "cuda" else None
+        world.set_random_state((world.each(lambda at: states[at][0]), on_device))
+        random.setstate(self.state["python"])
+        np.random.set_state(self.state["numpy"])
+
+    def _once(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
+        def call(*args: Any) -> None:
+            delattr(loop, name)
+            replacement(*args)
+
+        setattr(loop, name, call)
+        self._replaced.append((loop, name))
+
+    def end(self) -> None:
+        for loop, name in self._replaced:
+            vars(loop).pop(name, None)

@@ -1,0 +1,64 @@
+"""Checks that ranks wrote the same values.
+
+Each rank keeps only its own part of what it writes. If ranks write different values, as each could
+into a tensor of its own, the sharded tensor becomes a mixture that no rank meant.
+"""
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import OutOfStepError
+
+_TOLERANCE = 1e-5  # of the values' size: GPU kernels need not agree to the bit
+_PERIOD = 251  # of the weights; a prime, so that it fits no tensor's rows
+
+
+class WriteCheck:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._prints: dict[str, Tensor] = {}
+
+    def note(self, name: str, values: Tensor) -> None:
+        """These whole values, which may differ between ranks, went into the named tensor."""
+        if self._world.mesh.size() == 1 or not values.numel() or _torch.is_faking():
+            return
+        if not _torch.called_from_initialiser():  # whose random draws need not agree
+            new = self._world.each(_fingerprint, values.detach(), self._world.device)
+            self._prints[name] = self._prints[name] + new if name in self._prints else new
+
+    def clear(self) -> None:
+        self._prints = {}
+
+    def check(self) -> None:
+        """Free unless something was written. If only some ranks wrote, they are out of step."""
+        if not self._prints:
+            return
+        world, names = self._world, sorted(self._prints)
+        own = world.each(
+            lambda at, prints: torch.stack(prints).tolist(), [self._prints[name] for name in names]
+        )
+        self.clear()
+        tag = f"checking its writes to {', '.join(names[:3])} ({len(names)} in all)"
+        first, *others = world.gather_objects(own, tag)
+        for rank, theirs in enumerate(others, 1):
+            for name, one, other in zip(names, first, theirs, strict=True):
+                if any(abs(a - b) > _TOLERANCE * one[0] for a, b in zip(one, other, strict=True)):
+                    raise OutOfStepError(
+                        f"Ranks 0 and {rank} wrote different values into {name}, or into a tensor"
+                        " made from it. It is sharded, so it now holds a mixture. Write the same"
+                        " values on every rank, or keep each rank's own in a plain tensor, such as"
+                        " p.detach()[...].clone() or torch.zeros(p.shape)."
+                    )
+
+
+def _fingerprint(at: object, values: Tensor, device: torch.device) -> Tensor:
+    """The values' size, and their sum under weights that make their order matter."""
+    flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    flat = flat if flat.is_floating_point() else flat.float()
+    rest = len(flat) % _PERIOD
+    sums = flat[rest:].view(-1, _PERIOD).sum(0, dtype=torch.float32)
+    sums[:rest] += flat[:rest]
+    weighted = (sums * torch.arange(1, _PERIOD + 1, device=flat.device).sin()).sum()
+    return torch.stack([torch.linalg.vector_norm(flat).float(), weighted]).to(device)
