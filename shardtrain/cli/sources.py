@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.source import MAX_FILE_BYTES, _decoded, plain_data
+from shardtrain.plan.source import MAX_FILE_BYTES, decoded, plain_data
 
 _SUFFIXES = (".yaml", ".yml")
 _MAX_DEPTH, _MAX_VALUES = 32, 50_000
@@ -50,7 +50,7 @@ class Folders(ConfigSource):
             config, package = _as_recipe(_read(file, group)), "_global_"
         else:
             config = _read(file, group)
-            package = self._get_header_dict(_decoded(file.read_bytes()))["package"]
+            package = self._get_header_dict(decoded(file.read_bytes()))["package"]
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
     def find(self, config_path: str) -> Path | None:
@@ -103,7 +103,7 @@ def _read(file: Path, group: str) -> DictConfig:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{group}: {file} is over {MAX_FILE_BYTES >> 20} MiB. Is it YAML?")
-        text = _decoded(file.read_bytes())
+        text = decoded(file.read_bytes())
         _require_modest(text, f"{group}: {file}")
         config: Any = OmegaConf.load(io.StringIO(text))
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:

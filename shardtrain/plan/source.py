@@ -1,6 +1,6 @@
 """A config's source (mapping, DictConfig or YAML file) as plain dicts and lists."""
 
-import codecs
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,10 +18,6 @@ MAX_DEPTH = 16
 MAX_VALUES = 200_000  # counted after YAML aliases are expanded
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-_MARKS = (  # UTF-32 first: its little-endian mark begins like that of UTF-16
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def plain_data(source: object) -> Any:
@@ -57,7 +53,7 @@ def _resolved(config: Any) -> Any:
 
 
 def _read_yaml(path: Path) -> Any:
-    content = _decoded(_read_bytes(path))
+    content = decoded(_read_bytes(path))
     try:
         loader = _Loader(content)
         if (root := loader.get_single_node()) is None:
@@ -89,16 +85,12 @@ def _read_bytes(path: Path) -> bytes:
     return content
 
 
-def _decoded(content: bytes) -> str:
-    encoding = next((name for marks, name in _MARKS if content.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and content[:2].count(0) == 1:  # UTF-16 with no mark
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
+def decoded(content: bytes) -> str:
     try:
-        decoded = content.decode(encoding)
-    except UnicodeDecodeError:
-        # An old Windows editor. A misread letter is in a comment, or in a glob that then fails.
-        decoded = content.decode("cp1252", errors="replace")
-    return decoded.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+        text = content.decode(json.detect_encoding(content))  # YAML has JSON's rule
+    except UnicodeDecodeError:  # an old Windows editor
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
 
 
 class _Loader(yaml.SafeLoader):

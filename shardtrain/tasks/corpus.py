@@ -1,6 +1,5 @@
 """Finding text files and reading them piece by piece."""
 
-import codecs
 import glob
 import gzip
 import io
@@ -18,14 +17,7 @@ MAX_RECORD_CHARS = 1 << 28
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _CLUTTER = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini"}
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte order mark overrides data.encoding
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as surrogates
 
 
@@ -73,9 +65,8 @@ def _is_visible(file: Path) -> bool:
 
 def _open_text(file: Path, encoding: str) -> TextIO:
     raw = gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb")  # noqa: SIM115
-    start = raw.peek(4)
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    return io.TextIOWrapper(raw, marked or encoding, errors="surrogateescape")
+    found = json.detect_encoding(raw.peek(4))
+    return io.TextIOWrapper(raw, found if found in _MARKED else encoding, errors="surrogateescape")
 
 
 def _plain(text: TextIO, where: str) -> Iterator[Piece]:

@@ -68,6 +68,22 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
     assert load_config(saved(tmp_path, content)) == load_config(yaml.safe_load(CLEAN))
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_a_short_file_is_never_taken_for_other_text(tmp_path, encoding):
+    names = ["a", "é", "€", "Größe", "£5", "™©®", "“x”", "½", "déjà vu", "coding=cp1252 é"]
+    for name in names + ["模型", "Привет", "😀", "───"] * (encoding != "cp1252"):
+        for end in ("", "\n"):  # an even number of bytes may pass for UTF-16
+            content = f"units: {name}{end}".encode(encoding)
+            assert load_config(saved(tmp_path, content)).units == (name,)
+
+
+def test_a_comment_in_any_code_page_is_passed_over(tmp_path):
+    content = "# 二つ、です。\nunits: a\n".encode("shift_jis")
+    assert load_config(saved(tmp_path, content)).units == ("a",)
+
+
 @pytest.mark.parametrize("content", ["", "# nothing\n", "sharding:\n", "units: Auto\nrules: {}"])
 def test_an_empty_file_gives_the_defaults(tmp_path, content):
     assert load_config(str(saved(tmp_path, content))) == load_config(None) == ShardingConfig()

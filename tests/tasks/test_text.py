@@ -55,6 +55,14 @@ def test_another_encoding_is_read_once_it_is_named(data):
     assert bytes(tokens(data("a.txt", TEXT.encode("cp1252"), encoding="cp1252"))) == TEXT.encode()
 
 
+@pytest.mark.parametrize("text", ["a: €\n", "™©®\n", "+/v8 is UTF-7's mark\n", "模型\n"])
+@pytest.mark.parametrize(
+    ("saved_as", "named"), [("utf-8", "utf-8"), ("utf-8-sig", "cp1252"), ("utf-16", "cp1252")]
+)
+def test_only_a_byte_order_mark_overrides_the_named_encoding(data, text, saved_as, named):
+    assert bytes(tokens(data("a.txt", text.encode(saved_as), encoding=named))) == text.encode()
+
+
 def test_a_folder_is_its_visible_files_in_order(data, tmp_path):
     for name in ("b/c.txt", "a.md", ".git/x", "b/.DS_Store", "Thumbs.db"):
         (tmp_path / "d" / name).parent.mkdir(parents=True, exist_ok=True)
