@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
+from shardtrain import generators
+from shardtrain.strategy import internals
+from shardtrain.strategy.internals import DataFetcher
+from shardtrain.strategy.packages import is_a
 from shardtrain.strategy.worker_generators import KeepsGenerators
 from shardtrain.trees import rebuild
 
 Place = dict[str, Any]
+_GLOBAL = dict(zip(("torch", "python", "numpy"), generators.GLOBAL, strict=True))
 
 
 class _Shuffler:
@@ -25,33 +28,34 @@ class _Shuffler:
     Lightning wraps that of `StatefulDataLoader(shuffle=True)` too, which hides its state.
     """
 
-    def __init__(self, indices: Any) -> None:
-        self._indices = indices
-        self.drawn_from: Any = None
+    def __init__(self, wrapper: DistributedSamplerWrapper) -> None:
+        self._generators = _generators_of(internals.wrapped_sampler.get(wrapper))
+        self._indices: Any = wrapper.dataset
+        self.drawn_from: generators.State = None
         self.repeats = False
 
     def __call__(self) -> None:
-        generators = _generators_of(self._indices._sampler)
         if self.repeats:
-            _set_rng_states(self.drawn_from[0])
-            _set_states(generators, self.drawn_from[1])
-        self.drawn_from = _collect_rng_states(False), [one.get_state() for one in generators]
+            generators.set_states(_GLOBAL.values(), map(self.drawn_from[0].get, _GLOBAL))
+            generators.set_states(self._generators, self.drawn_from[1])
+        by_name = dict(zip(_GLOBAL, generators.states_of(_GLOBAL.values()), strict=True))
+        self.drawn_from = by_name, generators.states_of(self._generators)
         type(self._indices).reset(self._indices)
 
 
 def watch(loader: object) -> None:
     """Call this before the loader is first opened."""
-    has_workers = isinstance(loader, StatefulDataLoader) and loader.num_workers
-    if has_workers and not isinstance(loader.worker_init_fn, KeepsGenerators):  # type: ignore[attr-defined]
-        loader.worker_init_fn = KeepsGenerators(loader.worker_init_fn)  # type: ignore[attr-defined]
-    sampler = _sampler(loader)
-    if isinstance(loader, StatefulDataLoader) and isinstance(sampler, DistributedSamplerWrapper):
-        vars(sampler.dataset)["reset"] = _Shuffler(sampler.dataset)
+    if not isinstance(loader, StatefulDataLoader):
+        return
+    if loader.num_workers and not isinstance(loader.worker_init_fn, KeepsGenerators):
+        loader.worker_init_fn = KeepsGenerators(loader.worker_init_fn)
+    if is_a(sampler := _sampler(loader), DistributedSamplerWrapper):
+        vars(sampler.dataset)["reset"] = _Shuffler(sampler)
 
 
-def take(fetcher: _DataFetcher) -> Place:
+def take(fetcher: DataFetcher) -> Place:
     loaders = fetcher.combined_loader
-    states = loaders._state_dicts()
+    states = internals.loader_states(loaders)
     # Lightning reads one batch ahead of a loader without a length, so its state is past that one.
     ahead = getattr(fetcher, "batches", []) if len(states) == len(loaders.flattened) else None
     return {
@@ -64,21 +68,21 @@ def take(fetcher: _DataFetcher) -> Place:
         "ahead": rebuild(ahead, lambda v, path: v.clone() if isinstance(v, Tensor) else v),
         "seeds": [sampler.seed for sampler in _distributed_samplers(loaders)],
         "orders": [shuffler.drawn_from for shuffler in _shufflers(loaders)],
-        "generators": [generator.get_state() for generator in _loose_generators(loaders)],
+        "generators": generators.states_of(_loose_generators(loaders)),
     }
 
 
-def reopen(fetcher: _DataFetcher, place: Place | None) -> None:
+def reopen(fetcher: DataFetcher, place: Place | None) -> None:
     """Open the loaders inside an epoch. Lightning did so before the samplers knew which."""
     with _returning(fetcher.combined_loader, place):
         if place and place["ahead"]:
-            _DataFetcher.__iter__(fetcher)  # without reading ahead
+            DataFetcher.__iter__(fetcher)  # without reading ahead
             fetcher.batches = list(place["ahead"])  # type: ignore[attr-defined]
         elif (place and place["states"]) or fetcher.length is not None:
             iter(fetcher)
 
 
-def close_epoch(fetcher: _DataFetcher, place: Place | None) -> None:
+def close_epoch(fetcher: DataFetcher, place: Place | None) -> None:
     """Bring the loaders to the end of the saved epoch, from where the next one shuffles."""
     with _returning(fetcher.combined_loader, place):
         for loader in fetcher.combined_loader.flattened:
@@ -95,7 +99,7 @@ def _returning(loaders: CombinedLoader, place: Place | None) -> Iterator[None]:
     if place is None:
         yield
         return
-    loaders._load_state_dicts(place["states"])
+    internals.load_loader_states(loaders, place["states"])
     for sampler, seed in zip(_distributed_samplers(loaders), place["seeds"], strict=False):
         sampler.seed = seed
     for shuffler, drawn_from in zip(_shufflers(loaders), place["orders"], strict=False):
@@ -103,10 +107,10 @@ def _returning(loaders: CombinedLoader, place: Place | None) -> Iterator[None]:
     yield
     for shuffler in _shufflers(loaders):
         shuffler.repeats = False
-    _set_states(_loose_generators(loaders), place["generators"])
+    generators.set_states(_loose_generators(loaders), place["generators"])
 
 
-def _sampler(loader: object) -> Any:
+def _sampler(loader: object) -> object:
     if not isinstance(loader, DataLoader):
         return None
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -128,8 +132,8 @@ def _loose_generators(loaders: CombinedLoader) -> list[torch.Generator]:
     for loader in loaders.flattened:
         if isinstance(loader, DataLoader) and not isinstance(loader, StatefulDataLoader):
             sampler = _sampler(loader)
-            if isinstance(sampler, DistributedSamplerWrapper):
-                sampler = sampler.dataset._sampler  # type: ignore[attr-defined]
+            if is_a(sampler, DistributedSamplerWrapper):
+                sampler = internals.wrapped_sampler.get(sampler)
             found += _generators_of(loader) + _generators_of(sampler)
     return found
 
@@ -137,8 +141,3 @@ def _loose_generators(loaders: CombinedLoader) -> list[torch.Generator]:
 def _generators_of(owner: object) -> list[torch.Generator]:
     generator = getattr(owner, "generator", None)
     return [generator] if isinstance(generator, torch.Generator) else []
-
-
-def _set_states(generators: list[torch.Generator], states: list[Tensor]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        generator.set_state(state)

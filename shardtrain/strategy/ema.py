@@ -40,7 +40,7 @@ class ShardedEMA(pl.Callback):
 
     @override
     def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any, **kwargs: Any
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: object, **kwargs: object
     ) -> None:
         if trainer.global_step != self._seen_step:
             self._seen_step = trainer.global_step

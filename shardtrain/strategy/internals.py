@@ -1,21 +1,122 @@
 """Lightning's private names. No other module uses one, and a test says when one has moved."""
 
+# ruff: noqa: F401
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import reduce
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
 from lightning.fabric.strategies.strategy import _apply_filter as apply_filter
 from lightning.fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl
+from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_out_threads
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as sync_ddp_if_available
 from lightning.fabric.utilities.load import _move_state_into as move_state_into
 from lightning.fabric.wrappers import _FabricModule as FabricModule
 from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
 from lightning.fabric.wrappers import _unwrap_objects as unwrap_objects
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging, weight_averaging
+from lightning.pytorch.core import saving
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loops import _EvaluationLoop as EvaluationLoop
+from lightning.pytorch.loops.fetchers import _DataFetcher as DataFetcher
+from lightning.pytorch.plugins import CheckpointIO, LayerSync
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
+from lightning.pytorch.trainer.connectors import checkpoint_connector, data_connector
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torchmetrics import Metric
 
-__all__ = [
-    "BackwardSyncControl",
-    "FabricModule",
-    "FabricOptimizer",
-    "apply_filter",
-    "init_dist_connection",
-    "move_state_into",
-    "sync_ddp_if_available",
-    "unwrap_objects",
-]
+from shardtrain import patching
+from shardtrain.strategy import packages
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Attribute(Generic[T]):
+    """A dotted path from an instance of `owner`. A module is taken from the instance's package."""
+
+    owner: type | ModuleType
+    path: str
+
+    def get(self, instance: object) -> T:
+        return getattr(*self._locate(instance))
+
+    def set(self, instance: object, value: T) -> None:
+        setattr(*self._locate(instance), value)
+
+    def patched(self, instance: object, value: T) -> AbstractContextManager[None]:
+        return patching.patched(*self._locate(instance), value)
+
+    def _locate(self, instance: object) -> tuple[object, str]:
+        if isinstance(self.owner, ModuleType):
+            instance = packages.matching(self.owner, instance)
+        *parents, name = self.path.split(".")
+        holder = reduce(getattr, parents, instance)
+        getattr(holder, name)  # setting a name that has moved would silently do nothing
+        return holder, name
+
+
+class Method(Attribute[Callable[..., T]]):
+    """One that is called with the instance first, and returns a T."""
+
+    def __call__(self, instance: object, *args: object) -> T:
+        return self.get(instance)(*args)
+
+
+# The loops
+active_loop = Attribute[EvaluationLoop](Trainer, "_active_loop")
+is_restarting = Attribute[bool](Trainer, "fit_loop._restarting")
+logged_steps = Attribute[int](Trainer, "fit_loop.epoch_loop._batches_that_stepped")
+is_accumulating = Method[bool](Trainer, "fit_loop._should_accumulate")
+has_read_epoch = Method[bool](Trainer, "fit_loop.epoch_loop._num_ready_batches_reached")
+should_validate = Method[bool](Trainer, "fit_loop.epoch_loop._should_check_val_fx")
+after_closure = Method[None](Trainer, "precision_plugin._after_closure")
+layer_sync = Attribute[LayerSync | None](Trainer, "strategy._layer_sync")
+
+# Data
+fetcher = Attribute[DataFetcher | None](Trainer, "fit_loop._data_fetcher")
+last_reload_epoch = Attribute[float](Trainer, "fit_loop._last_train_dl_reload_epoch")
+prepare_data = Method[None](Trainer, "_data_connector.prepare_data")
+prepare_data_barrier = Method[AbstractContextManager[None]](data_connector, "_InfiniteBarrier")
+prepare_loader = Method[object](Trainer, "_data_connector._prepare_dataloader")
+request_loaders = Method[object](EvaluationLoop, "_data_source.dataloader")  # of any loop
+loaders_of_loop = Attribute[CombinedLoader](EvaluationLoop, "_combined_loader")
+flattened_loaders = Attribute[list[object]](CombinedLoader, "_flattened")
+loader_states = Method[list[dict[str, Any]]](CombinedLoader, "_state_dicts")
+load_loader_states = Method[None](CombinedLoader, "_load_state_dicts")
+wrapped_sampler = Attribute[object](DistributedSamplerWrapper, "dataset._sampler")
+
+# Checkpoints
+checkpoint_plugin = Attribute[CheckpointIO | None](Trainer, "strategy._checkpoint_io")
+load_file = Method[dict[str, Any]](saving, "pl_load")
+parse_ckpt_path = Method[object](checkpoint_connector, "_CheckpointConnector._parse_ckpt_path")
+slurm_checkpoint_path = Method[str](Trainer, "_checkpoint_connector.hpc_save_path")
+checkpoint_folder = Method[str](ModelCheckpoint, "_ModelCheckpoint__resolve_ckpt_dir")
+link_checkpoint = Method[None](ModelCheckpoint, "_link_checkpoint")
+steps_between_saves = Attribute[int](ModelCheckpoint, "_every_n_train_steps")
+last_step_saved = Attribute[int](ModelCheckpoint, "_last_global_step_saved")
+
+# Signals
+note_sigterm = Method[None](Trainer, "_signal_connector._sigterm_notifier_fn")
+broadcast_sigterm = Method[None](Trainer, "fit_loop.epoch_loop._broadcast_sigterm_tensor")
+
+# Logging
+loggers = Attribute[list[Logger]](Trainer, "_loggers")
+end_logged_batch = Method[None](Trainer, "_logger_connector.on_batch_end")
+log_step = Method[None](Trainer, "_logger_connector.update_train_step_metrics")
+log_metrics = Method[None](Trainer, "_logger_connector.log_metrics")
+metrics = Attribute[dict[str, dict[str, Tensor]]](Trainer, "_logger_connector.metrics")
+metric_reductions = Attribute[dict[str, object]](Metric, "_reductions")
+
+# Callbacks
+attach_model_callbacks = Method[None](Trainer, "_callback_connector._attach_model_callbacks")
+average_model = Attribute[nn.Module | None](WeightAveraging, "_average_model")
+averaging_sees_override = Method[bool](weight_averaging, "is_overridden")

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil  # type: ignore[import-untyped]
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from typing_extensions import override
+
+from shardtrain.strategy.internals import ScriptLauncher
 
 _VARIABLE = "SHARDTRAIN_LAUNCHER_PID"
 _SECONDS_BETWEEN_LOOKS = 1.0
 _joined = threading.Event()
 
 
-class Launcher(_SubprocessScriptLauncher):
+class Launcher(ScriptLauncher):
+    """Lightning's, which starts the script once for each other rank of the node."""
+
     @override
     def _call_children_scripts(self) -> None:
         with launching():

@@ -1,9 +1,9 @@
 """Data loaders whose lengths differ between ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import cast
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
@@ -14,6 +14,7 @@ from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
 from shardtrain.parallel.data.units import gathered
 from shardtrain.patching import patched
+from shardtrain.strategy import internals
 
 
 class TrainingLoaders:
@@ -67,10 +68,13 @@ class Evaluation:
             yield
 
     def _open_loaders(
-        self, loop: Any, reset: Callable[[], None], module: pl.LightningModule, world: World
+        self, loop: object, reset: Callable[[], None], module: pl.LightningModule, world: World
     ) -> None:
         """Only the loop's own iterators report: the user may read the same loaders on one rank."""
-        combined, report = loop._combined_loader, partial(self._compare, module, world)
+        combined, report = (
+            internals.loaders_of_loop.get(loop),
+            partial(self._compare, module, world),
+        )
         loaders = combined.flattened
         lengths = [sized_len(loader) for loader in loaders]
         streams = world.any_rank([length is None for length in lengths], "looking for streams")
@@ -78,12 +82,11 @@ class Evaluation:
             _Reporting(loader, report) if is_stream and world.mesh.size("data") > 1 else loader
             for loader, is_stream in zip(loaders, streams, strict=True)
         ]
-        with patched(combined, "_flattened", watched):
+        with internals.flattened_loaders.patched(combined, watched):
             reset()
 
     def start(self, module: pl.LightningModule, world: World, always_gathered: bool) -> None:
-        loop = module.trainer._active_loop
-        assert loop is not None
+        loop = internals.active_loop.get(module.trainer)
         if always_gathered:
             self._gather(module)
         elif len(set(world.gather_objects(str(loop.max_batches), "counting batches"))) > 1:
@@ -115,35 +118,37 @@ class Evaluation:
             self._gathered.enter_context(gathered(module))
 
 
-def even_if_empty(loader: Any, world: World) -> Any:
+def even_if_empty(loader: object, world: World) -> object:
     """A rank with an empty loader would skip the loop, and with it the others' collectives."""
     length = sized_len(loader)
     some_empty = all(world.any_rank([length == 0, length != 0], "looking for empty loaders"))
-    return _Unsized(loader) if some_empty else loader
+    return _Unsized(cast(Iterable[object], loader)) if some_empty else loader
 
 
 class _Unsized:
-    def __init__(self, loader: Any) -> None:
+    """A loader with its length hidden."""
+
+    def __init__(self, loader: Iterable[object]) -> None:
         self._loader = loader
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self._loader)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
 
 class _Reporting(_Unsized):
     """Says of each fetch whether it has found a batch."""
 
-    def __init__(self, loader: Any, report: Callable[[bool], None]) -> None:
+    def __init__(self, loader: Iterable[object], report: Callable[[bool], None]) -> None:
         super().__init__(loader)
         self._report = report
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self._reporting(super().__iter__())
 
-    def _reporting(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _reporting(self, batches: Iterator[object]) -> Iterator[object]:
         for batch in batches:
             self._report(True)
             yield batch

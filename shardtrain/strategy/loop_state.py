@@ -5,18 +5,17 @@ done, opens loaders before their sampler knows the epoch, and gives every rank r
 state. A loop state records the place instead, and steers the loops through their first turn.
 """
 
-import random
 from collections.abc import Callable
 from typing import Any, cast
 
 import lightning.pytorch as pl
-import numpy as np
-from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
 
+from shardtrain import generators
 from shardtrain.checkpoint.load import Loaded
 from shardtrain.comm.world import World
-from shardtrain.strategy import data_position, model_checkpoint
+from shardtrain.strategy import data_position, internals, model_checkpoint
+from shardtrain.strategy.internals import DataFetcher
 
 # Plain data, of which each rank has its own. "after" is what had just ended: a "batch", a
 # "validation", a "run" that stopped inside an epoch, an "epoch", or None inside a batch.
@@ -25,27 +24,23 @@ LoopState = dict[str, Any]
 
 def take(trainer: pl.Trainer, world: World) -> LoopState:
     loop = trainer.fit_loop
-    if loop._data_fetcher is None:
+    if (fetcher := internals.fetcher.get(trainer)) is None:
         return {}
     after, epochs = _just_ended(trainer), cast(Any, loop.epoch_progress.current).processed
     return {
         "after": after,
         "batches": loop.epoch_loop.batch_progress.total.ready,
         "epoch": epochs - (after == "run"),
-        "accumulating": after in ("batch", "validation") and loop._should_accumulate(),
-        "reloaded": loop._last_train_dl_reload_epoch,
-        "data": data_position.take(loop._data_fetcher),
+        "accumulating": after in ("batch", "validation") and internals.is_accumulating(trainer),
+        "reloaded": internals.last_reload_epoch.get(trainer),
+        "data": data_position.take(fetcher),
         **_generators(world),
     }
 
 
 def _generators(world: World) -> LoopState:
-    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
-    return {
-        "torch": world.random_state(),
-        "python": random.getstate(),
-        "numpy": (kind, keys.tolist(), *rest),
-    }
+    python, numpy = map(generators.plain, generators.states_of(generators.BESIDE_TORCH))
+    return {"torch": world.random_state(), "python": python, "numpy": numpy}
 
 
 def _just_ended(trainer: pl.Trainer) -> str | None:
@@ -54,11 +49,8 @@ def _just_ended(trainer: pl.Trainer) -> str | None:
     batches: Any = loop.batch_progress.current
     if epochs.processed >= epochs.started:
         stopped = trainer.should_stop or trainer.global_step >= trainer.max_steps > 0
-        return (
-            "run"
-            if stopped and batches.ready and not loop._num_ready_batches_reached()
-            else "epoch"
-        )
+        cut_short = stopped and batches.ready and not internals.has_read_epoch(trainer)
+        return "run" if cut_short else "epoch"
     if batches.ready > batches.processed:
         return None
     return "batch" if batches.processed > batches.completed else "validation"
@@ -78,13 +70,15 @@ def resumption(trainer: pl.Trainer, world: World, loaded: Loaded) -> "Resumption
 
 
 class Resumption:
+    """Steers the loops to the place that a loaded loop state records."""
+
     def __init__(self, trainer: pl.Trainer, world: World, loaded: Loaded) -> None:
         self._trainer, self._world = trainer, world
         self._states: list[LoopState] = loaded.kept
         self._own = loaded.is_own
         self.state = loaded.kept[0]
         self._place = self.state["data"] if self._own else None
-        self._replaced: list[tuple[Any, str]] = []
+        self._replaced: list[tuple[object, str]] = []
         self.has_begun = False
 
     def correct(self, checkpoint: dict[str, Any]) -> None:
@@ -102,13 +96,13 @@ class Resumption:
         self._tell_losses(checkpoint)
 
     def _tell_losses(self, checkpoint: dict[str, Any]) -> None:
-        mark, losses = self.state, []
+        state, losses = self.state, []
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        inside_epoch = mark["after"] != "epoch" and not progress["is_last_batch"]
+        inside_epoch = state["after"] != "epoch" and not progress["is_last_batch"]
         has_own_position = type(self._trainer.datamodule).__qualname__ in checkpoint  # type: ignore[attr-defined]
         if not self._own:
             losses.append("each rank's random generators (the number of data ranks has changed)")
-        place = mark["data"] or {"states": [], "ahead": None}
+        place = state["data"] or {"states": [], "ahead": None}
         if place["states"] and not self._own:
             losses.append("the data loaders' state (for the same reason), so samples will repeat")
         elif inside_epoch and place["ahead"] is None and not has_own_position:
@@ -118,9 +112,9 @@ class Resumption:
             )
         if place.get("lasting_workers"):
             losses.append("persistent loader workers' generators (use StatefulDataLoader)")
-        if mark["after"] is None:
+        if state["after"] is None:
             losses.append("the batch that was under way")
-        if mark["accumulating"]:
+        if state["accumulating"]:
             losses.append("the gradients accumulated since the last optimizer step")
         if losses:
             rank_zero_warn(f"Resuming without: {'; '.join(losses)}.")
@@ -132,21 +126,22 @@ class Resumption:
         return {**self.state, **_generators(self._world), "data": None}
 
     def on_train_start(self) -> None:
-        loop, after = self._trainer.fit_loop, self.state["after"]
+        trainer, after = self._trainer, self.state["after"]
+        loop = trainer.fit_loop
         if loop.epoch_loop.batch_progress.total.ready != self.state["batches"]:
             self.has_begun = True  # the user's `on_load_checkpoint` has reset the loops
             return
-        for callback in model_checkpoint.callbacks(self._trainer):
-            if callback._every_n_train_steps:
+        for callback in model_checkpoint.callbacks(trainer):
+            if internals.steps_between_saves.get(callback):
                 # Or it saves this step again, half-way through the next one's accumulation.
-                callback._last_global_step_saved = self._trainer.global_step
-        loop._last_train_dl_reload_epoch = self.state["reloaded"]
+                internals.last_step_saved.set(callback, trainer.global_step)
+        internals.last_reload_epoch.set(trainer, self.state["reloaded"])
         if after == "epoch":
             for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
                 each.on_iteration_done()
             # Lightning opens the loaders anew for every epoch but the first.
             prepare = data_position.close_epoch if self.state["epoch"] else data_position.reopen
-            prepare(cast(_DataFetcher, loop._data_fetcher), self._place)
+            prepare(cast(DataFetcher, internals.fetcher.get(trainer)), self._place)
             self._restore_generators()
             self.has_begun = True
         else:
@@ -154,7 +149,7 @@ class Resumption:
             if after is not None:
                 self._once(loop.epoch_loop, "reset", lambda: None)
 
-    def _reenter_epoch(self, fetcher: _DataFetcher) -> None:
+    def _reenter_epoch(self, fetcher: DataFetcher) -> None:
         trainer, after = self._trainer, self.state["after"]
         loop = trainer.fit_loop.epoch_loop
         is_over = after is not None and loop.batch_progress.is_last_batch
@@ -166,14 +161,15 @@ class Resumption:
             return
         loop.on_iteration_done()
         loop.val_loop.on_iteration_done()
-        if after == "batch" and loop._should_check_val_fx(fetcher):
+        if after == "batch" and internals.should_validate(trainer, fetcher):
             trainer.validating = True
             loop.val_loop.run()
             trainer.training = True
-        if after != "run" and loop.batch_progress.current.ready and not loop._should_accumulate():
-            loop._batches_that_stepped += 1
+        has_stepped = loop.batch_progress.current.ready and not internals.is_accumulating(trainer)
+        if after != "run" and has_stepped:
+            internals.logged_steps.set(trainer, internals.logged_steps.get(trainer) + 1)
         if not is_over:
-            trainer.fit_loop._restarting = False  # so that plateau schedulers see this epoch
+            internals.is_restarting.set(trainer, False)  # so that plateau schedulers see this epoch
         elif after == "batch":
             # As in Lightning, the hooks that end an epoch do not run without any of its batches.
             self._once(trainer.fit_loop, "on_advance_end", self._count_epoch)
@@ -186,14 +182,13 @@ class Resumption:
         if not self._own:
             return
         world = self._world
-        states = dict(zip(world.coords, (mark["torch"] for mark in self._states), strict=True))
+        states = dict(zip(world.coords, (state["torch"] for state in self._states), strict=True))
         on_device = self.state["torch"][1] if world.device.type == "cuda" else None
         world.set_random_state((world.each(lambda at: states[at][0]), on_device))
-        random.setstate(self.state["python"])
-        np.random.set_state(self.state["numpy"])
+        generators.set_states(generators.BESIDE_TORCH, (self.state["python"], self.state["numpy"]))
 
-    def _once(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
-        def call(*args: Any) -> None:
+    def _once(self, loop: object, name: str, replacement: Callable[..., None]) -> None:
+        def call(*args: object) -> None:
             delattr(loop, name)
             replacement(*args)
 

@@ -3,27 +3,26 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
-from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch import Trainer
 
 from shardtrain.comm.world import World
-from shardtrain.patching import patched
+from shardtrain.strategy import internals
 
 
 @contextmanager
-def replaced(trainer: Any, world: World) -> Iterator[None]:
-    prepare_data = trainer._data_connector.prepare_data
+def replaced(trainer: Trainer, world: World) -> Iterator[None]:
+    prepare_data = internals.prepare_data.get(trainer)
 
     def prepare_with_our_barrier() -> None:
-        with patched(data_connector, "_InfiniteBarrier", partial(_then_meet, world)):
+        with internals.prepare_data_barrier.patched(trainer, partial(_then_meet, world)):
             prepare_data()
 
     with (
         # It makes a Gloo group, which connects every rank to every other.
-        patched(trainer._data_connector, "prepare_data", prepare_with_our_barrier),
+        internals.prepare_data.patched(trainer, prepare_with_our_barrier),
         # It waits for the device before every batch. SaveOnSignal handles SIGTERM.
-        patched(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
+        internals.broadcast_sigterm.patched(trainer, lambda: None),
     ):
         yield
 

@@ -4,7 +4,6 @@ import resource
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,7 +36,12 @@ class Throughput(Callback):
         self._since = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
     ) -> None:
         if (inputs := _inputs(batch)) is not None:
             self._samples += len(inputs)
@@ -72,17 +76,17 @@ class Throughput(Callback):
         samples, tokens, peaks = table.T.tolist()  # waits for the device
         seconds = self._seconds + time.perf_counter() - self._since
         where = getattr(strategy, "distributed_sampler_kwargs", None) or {"num_replicas": 1}
-        peers = trainer.world_size // where["num_replicas"]  # tensor peers share their batch
+        copies = trainer.world_size // where["num_replicas"]  # ranks that read the same batch
         metrics = {"memory/peak_gib": max(peaks) / 2**30}
         for name, counts in (("samples", samples), ("tokens", tokens)):
             if any(counts):
-                metrics[f"throughput/{name}_per_s"] = sum(counts) / peers / seconds
+                metrics[f"throughput/{name}_per_s"] = sum(counts) / copies / seconds
         if len(peaks) <= _MAX_RANKS_LISTED:
             metrics |= {f"memory/peak_gib_rank_{n}": peak / 2**30 for n, peak in enumerate(peaks)}
         return metrics
 
 
-def _inputs(batch: Any) -> Tensor | None:
+def _inputs(batch: object) -> Tensor | None:
     if isinstance(batch, Tensor):
         return batch if batch.ndim else None
     if isinstance(batch, Mapping):
