@@ -9,9 +9,9 @@ from shardtrain import full_state_dict
 from shardtrain.comm.simulated import simulate
 from shardtrain.engine.engine import shard_model
 from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
-from shardtrain.parallel.data.reading import whole_value
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
+from shardtrain.tensor.sharded import whole_value
 from tests.training import batches
 
 

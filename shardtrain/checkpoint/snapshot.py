@@ -132,4 +132,4 @@ class _Splitter:
                     for region in shard.layout.regions(at)
                 ]
         self.snapshot.tensors[key] = self._seen[shard]
-        return format.reference(key, shard.name.rpartition("a copy of ")[2])
+        return format.reference(key, shard.parameter_name)

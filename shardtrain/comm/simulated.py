@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from shardtrain import _torch
+from shardtrain import _torch, trees
 from shardtrain.comm.algorithms import COMBINE
 from shardtrain.comm.world import Counts, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
@@ -116,8 +116,7 @@ class SimulatedWorld(World):
         first = values[0]
         if isinstance(first, Tensor):
             return _torch.local_tensor([value.detach() for value in values])
-        leaves = _torch.tree_flatten(first)[0] if type(first) in (list, tuple) else ()
-        if any(isinstance(leaf, Tensor) for leaf in leaves):
+        if type(first) in (list, tuple) and any(True for _ in trees.leaves(first, Tensor)):
             return type(first)(self.join(list(items)) for items in zip(*values, strict=True))
         return first if all(value == first for value in values) else PerRank(values)
 

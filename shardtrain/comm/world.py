@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic, Literal, Protocol, TypeVar, cast
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -73,13 +73,6 @@ class World(ABC):
         # By collective and axis. Bytes are those of the larger of input and output, on one rank.
         self.calls: Counter[tuple[str, Axis]] = Counter()
         self.bytes: Counter[tuple[str, Axis]] = Counter()
-        self._attached: dict[Callable[..., Any], Any] = {}
-
-    def attached(self, kind: Callable[["World"], T]) -> T:
-        """This world's one instance of `kind`, for state that higher layers keep per world."""
-        if kind not in self._attached:
-            self._attached[kind] = kind(self)
-        return cast(T, self._attached[kind])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "World":
         return self
@@ -96,7 +89,7 @@ class World(ABC):
 
     @abstractmethod
     def each(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(position, *args)` as each rank, on that rank's plain tensors.
+        """`function(coord, *args)` as each rank, on that rank's plain tensors.
 
         A tensor, or list of them, in the result is used like any other. Any other result that
         differs between ranks may only be passed back to this class.

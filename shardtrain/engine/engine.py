@@ -1,79 +1,108 @@
-"""Applies a plan to a module."""
+"""One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+import shardtrain.tensor.ops  # noqa: F401  # registers the operations
+from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import World
 from shardtrain.engine import pretrained
 from shardtrain.engine.forwards import Checkpointed, Compiled, restore_forward
+from shardtrain.engine.lost_writes import LostWrites
+from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
 from shardtrain.engine.placing import place_parameter, refuse_unshardable
 from shardtrain.errors import ConfigError
 from shardtrain.init.starting import replayable, starting
 from shardtrain.parallel.data.buffers import Buffers
+from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.parallel.data.units import Unit, detach_units
-from shardtrain.parallel.lookup import tables as tables  # registers its operations
-from shardtrain.parallel.tensor.layers import sum_gradient_in_region
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
+from shardtrain.tensor import write_check
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.write_check import WriteCheck
 
-_ATTRIBUTE = "_sharded_model"
+_ATTRIBUTE = "_shardtrain_engine"
 
 
-def shard_model(module: nn.Module, plan: Plan, world: World) -> "ShardedModel":
+def shard_model(module: nn.Module, plan: Plan, world: World) -> "Engine":
     """Shard the module in place. If it already is, only a different plan moves any weights."""
     _check_same_plan(plan, world)
-    model = vars(module).get(_ATTRIBUTE)
+    engine = engine_of(module)
     with starting(module):
-        if model is None or not model.still_follows(module, plan, world):
+        if engine is None or not engine.still_follows(module, plan, world):
             refuse_unshardable(module, world)
-            world.attached(WriteCheck).clear()  # of an earlier model, perhaps one that failed
+            write_check.clear(world)  # of an earlier model, perhaps one that failed
             for inner in module.modules():
                 _undo(inner)
-            model = vars(module)[_ATTRIBUTE] = ShardedModel(module, plan, world)
-        model.buffers.place()
-    world.attached(UnshardScheduler).reduction.start_model(plan.options.reduce_dtype)
-    return model
+            engine = vars(module)[_ATTRIBUTE] = Engine(module, plan, world)
+        engine.buffers.place()
+    return engine
 
 
-class ShardedModel:
+def engine_of(module: nn.Module) -> "Engine | None":
+    return vars(module).get(_ATTRIBUTE)
+
+
+class Engine:
+    """Owns all the state of one sharded model: what is gathered, gradients on their way, buffers
+    and the step's exchange. Two engines share nothing but their world.
+
+    A step is `begin_step`, a forward inside `step`, a backward from `before_backward`'s result,
+    and the step of an optimizer that has been through `adapt`.
+    """
+
     def __init__(self, module: nn.Module, plan: Plan, world: World) -> None:
-        self.plan = plan
-        self.world = world
+        self.plan, self.world = plan, world
+        self.exchange = StepExchange(world)
+        self.scheduler = UnshardScheduler(world, plan.options.reduce_dtype, self.exchange)
         self.buffers = Buffers(module, world, shared=plan.options.broadcast_buffers)
         self._parameters: list[Sharded] = []
-        self._hooked_nodes: list[Any] = []
-        self._replayable = replayable(module, world)
-        self._root, *_ = [self._make_unit(module, unit) for unit in plan.units]
-        for name, attribute, value in plan.divided:
-            owner = module.get_submodule(name)
-            vars(owner).setdefault("_undivided", {})[attribute] = getattr(owner, attribute)
-            setattr(owner, attribute, value)
+        self._hooked_nodes: list[object] = []
+        self._lost_writes: list[LostWrites] = []
+        self._accumulating = self._in_window = self._buffers_may_differ = False
+        self._apply(module)
+
+    def _apply(self, module: nn.Module) -> None:
+        """All that is done to a module, in order. An axis at 1 is not even imported."""
+        plan, owner = self.plan, DataParallel(self.scheduler)
+        replayed = replayable(module, self.world)
+        # Unit by unit, so that no rank ever holds the whole model.
+        self._root, *_ = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
+        self.region = None
+        if plan.mesh.tensor > 1:
+            from shardtrain.parallel.tensor.layers import parallelize
+
+            self.region = parallelize(self._parameters, self.world)
+            self.scheduler.after_forward.append(self.region.close)
+        for name, attribute, value in plan.divided:  # such as a count of heads
+            _divide(module.get_submodule(name), attribute, value)
+        if any(parameter.lookup for parameter in plan.parameters):
+            import shardtrain.parallel.lookup.tables  # noqa: F401  # registers its operations
         for name in plan.compiled:
             Compiled(module.get_submodule(name))
-        for name in plan.checkpointed:
-            Checkpointed(module.get_submodule(name), world.device)
+        for name in plan.checkpointed:  # around compiled code, so that a recompute runs it too
+            Checkpointed(module.get_submodule(name), self.world.device)
         pretrained.attach(module)
 
-    def _make_unit(self, module: nn.Module, plan: UnitPlan) -> Unit:
+    def _shard_unit(
+        self, module: nn.Module, plan: UnitPlan, owner: DataParallel, replayed: Container[str]
+    ) -> Unit:
         for parameter in plan.parameters:
-            replay = parameter.name in self._replayable
-            placed, node = place_parameter(module, parameter, self.world, replay=replay)
+            replay = parameter.name in replayed
+            placed, node = place_parameter(module, parameter, owner, replay=replay)
             self._parameters.append(placed)
             self._hooked_nodes += [node] if node else []
-            if parameter.style is not None and parameter.style.kind == "partial":
-                sum_gradient_in_region(self._parameters[-1].shard)
         compiled = tuple(f"{name}." if name else "" for name in self.plan.compiled)
         unit = Unit(
             " + ".join(plan.modules) or "the root unit",
             [parameter.name for parameter in plan.parameters if not parameter.lookup],
-            self.world,
+            self.scheduler,
             keep=not self.plan.options.reshard_after_forward,
             # Compiled code may use a weight in ways that autocast would not round for.
             exact=any(parameter.name.startswith(compiled) for parameter in plan.parameters),
@@ -103,12 +132,48 @@ class ShardedModel:
             )
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+    def __deepcopy__(self, memo: dict[int, object]) -> None:
         """A copy of the module runs by its own hooks, and is planned anew if it is ever trained."""
         return
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("pickle", "the module")
+
+    @contextmanager
+    def run(self, *, training: bool) -> Iterator[None]:
+        """Around one fit, test or hand-written loop."""
+        self.scheduler.reducer.start_run()
+        self.exchange.participants.append(self.buffers)
+        self._buffers_may_differ |= training  # hooks may set them before the first step
+        try:
+            yield
+        finally:
+            self.exchange.reset()
+            self._lost_writes.clear()
+
+    def adapt(self, optimizer: Optimizer) -> None:
+        """Let the optimizer step sharded parameters: this model's, and other engines' too."""
+        elementwise = elementwise_classes(self.plan.options.elementwise_optimizers)
+        self._lost_writes.append(adapt_optimizer(optimizer, self.world, elementwise))
+
+    def end_training(self) -> None:
+        """Raise if an optimizer has never changed a weight."""
+        for of_one_optimizer in self._lost_writes:
+            of_one_optimizer.end_of_run()
+
+    def begin_step(self) -> None:
+        """Before each training batch's forward."""
+        if not self._in_window:
+            self.world.begin_step("starting a training step")
+        self._in_window = self._accumulating
+        self.share_buffers()
+        self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
+
+    def share_buffers(self) -> None:
+        if self._buffers_may_differ:
+            self.exchange.settle()
+            self.buffers.share()
+            self._buffers_may_differ = False
 
     @contextmanager
     def step(self, *, backward_follows: bool = False) -> Iterator[None]:
@@ -119,10 +184,25 @@ class ShardedModel:
         finally:
             self._root.leave(backward_follows=backward_follows)
 
-    def before_backward(self, loss: Any) -> Any:
+    def before_backward(self, loss: Tensor) -> Tensor:
         """Make the loss's backward reach the root unit, whichever weights this rank has used."""
-        visit = self._root.group.visit
-        return loss if visit is None else visit.join(loss)
+        recorded = self._root.group.recorded
+        return loss if recorded is None else recorded.tie(loss)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around a forward and backward that no optimizer step follows."""
+        reducer = self.scheduler.reducer
+        self._accumulating, reducer.defer = True, self.plan.options.defer_reduce
+        try:
+            yield
+        finally:
+            self._accumulating = reducer.defer = False
+
+
+def _divide(module: nn.Module, attribute: str, value: object) -> None:
+    vars(module).setdefault("_undivided", {})[attribute] = getattr(module, attribute)
+    setattr(module, attribute, value)
 
 
 def _undo(module: nn.Module) -> None:

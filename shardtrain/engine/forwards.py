@@ -1,27 +1,24 @@
 """Replacements for a module's `forward`, which leave its class and its names as they are."""
 
-import copy
 import inspect
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardtrain import _torch
+from shardtrain import _torch, generators, trees
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.buffers import buffer_slots
 from shardtrain.parallel.data.gather import call_gathered
 from shardtrain.tensor.sharded import Sharded
 
-_GENERATORS = {torch.Generator, random.Random, np.random.RandomState, np.random.Generator}
-
 
 class _Forward:
+    """Stands in `module.forward`, and looks to `inspect` like what it has replaced."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.replaced: Callable[..., Any] | None = vars(module).get("forward")
@@ -62,30 +59,29 @@ class Checkpointed(_Forward):
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         seen: dict[int, Any] = {}
-        arguments, ran = _snapshot((args, kwargs), seen), False
-        scene = _Scene(self.module, seen.values())
+        arguments, ran = trees.snapshot((args, kwargs), _is_plain_object, seen), False
+        state = _ModuleState(self.module, seen.values())
 
         def run(*tensors: Tensor) -> Any:
             nonlocal ran, args, kwargs
             if not ran:
                 ran, first, args, kwargs = True, (args, kwargs), (), {}
                 return self.inner(*first[0], **first[1])
-            again = _snapshot(arguments, {})
-            with scene.restored():
+            again = trees.snapshot(arguments, _is_plain_object, {})
+            with state.restored():
                 return self.inner(*again[0], **again[1])
 
         # Checkpointing replays the generator and autocast only of devices that it finds among its
         # tensors, and it would not find those inside a dataclass or on the module.
-        leaves, _ = _torch.tree_flatten((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        tensors = list(trees.leaves((args, kwargs), Tensor))
         if not any(tensor.device == self._device for tensor in tensors):
             tensors.append(torch.empty(0, device=self._device))
         output = checkpoint(run, *tensors, use_reentrant=False)
-        scene.after_first_run()
+        state.after_first_run()
         return output
 
 
-class _Scene:
+class _ModuleState:
     """A module's attributes, parameters and buffers, and the generators that torch leaves out."""
 
     def __init__(self, module: nn.Module, arguments: Iterable[Any]) -> None:
@@ -99,9 +95,9 @@ class _Scene:
             (p, p.shard, p.shard.version) for p in module.parameters() if isinstance(p, Sharded)
         ]
         held = (value for table, _ in self._values for value in table.values())
-        own = [value for value in (*held, *arguments) if type(value) in _GENERATORS]
-        self._generators = [random, np.random, *own]
-        self._random_states = list(map(_state_of, self._generators))
+        own = [value for value in (*held, *arguments) if type(value) in generators.TYPES]
+        self._generators = [*generators.BESIDE_TORCH, *own]
+        self._random_states = generators.states_of(self._generators)
 
     def after_first_run(self) -> None:
         for parameter, shard, version in self._weights:
@@ -119,57 +115,27 @@ class _Scene:
     @contextmanager
     def restored(self) -> Iterator[None]:
         now = [(table, dict(table)) for table, _ in self._values]
-        random_states = list(map(_state_of, self._generators))
+        buffers = [(table, name, old.clone()) for table, name, _, _, old in self._buffers]
         try:
-            self._set(self._values, self._random_states)
-            with _swapped([(table, name, old.clone()) for table, name, _, _, old in self._buffers]):
+            _refill(self._values)
+            with generators.restored(self._generators), _swapped(buffers):
+                generators.set_states(self._generators, self._random_states)
                 yield
         finally:
-            self._set(now, random_states)
-
-    def _set(self, tables: list[tuple[Any, dict[str, Any]]], random_states: list[Any]) -> None:
-        for table, values in tables:
-            for name in table.keys() - values.keys():
-                del table[name]
-            table.update(values)
-        for generator, state in zip(self._generators, random_states, strict=True):
-            _set_state(generator, state)
+            _refill(now)
 
 
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+def _refill(tables: list[tuple[Any, dict[str, Any]]]) -> None:
+    for table, values in tables:
+        for name in table.keys() - values.keys():
+            del table[name]
+        table.update(values)
 
 
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
-    """A copy of containers and plain objects that shares their tensors and modules."""
-    if id(value) in seen:
-        return seen[id(value)]
-    if type(value) in _GENERATORS:
-        return seen.setdefault(id(value), value)
-    if type(value) in (list, tuple):
-        return type(value)(_snapshot(item, seen) for item in value)
-    if type(value) is dict:
-        return {key: _snapshot(item, seen) for key, item in value.items()}
-    if isinstance(value, Tensor) or callable(value) or not hasattr(value, "__dict__"):
-        return value
-    try:
-        seen[id(value)] = duplicate = copy.copy(value)
-    except TypeError:  # modules, locks, open files
-        return value
-    if duplicate is not value:
-        vars(duplicate).update(_snapshot(dict(vars(value)), seen))
-    return duplicate
+def _is_plain_object(value: object) -> bool:
+    """Such as a key-value cache. Tensors, modules and generators are shared with the recompute."""
+    shared = isinstance(value, Tensor) or callable(value) or type(value) in generators.TYPES
+    return not shared and hasattr(value, "__dict__")
 
 
 @contextmanager

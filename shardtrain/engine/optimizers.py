@@ -7,7 +7,7 @@ time, which is slower and always gives the unsharded result.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pydoc import locate
 from types import MethodType
@@ -21,12 +21,12 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.engine.lost_writes import LostWrites
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
-from shardtrain.tensor import loans, subclasses
+from shardtrain.tensor import loans, subclasses, write_check
 from shardtrain.tensor.ops.shardwise import localize
 from shardtrain.tensor.shard import local_part
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.write_check import WriteCheck
 
 # By exact class: a subclass may add anything, such as a trust ratio.
 _ELEMENTWISE = {
@@ -64,10 +64,7 @@ def adapt_optimizer(
             )
     _parameters(optimizer)
     update = _own_step(optimizer)
-    on_shards, schedule = (
-        update is None and type(optimizer) in elementwise,
-        world.attached(UnshardScheduler),
-    )
+    on_shards = update is None and type(optimizer) in elementwise
     lost_writes = LostWrites(world)
     if update is None:
         update = type(optimizer).step
@@ -76,15 +73,38 @@ def adapt_optimizer(
 
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
-        if not on_shards:
-            return _step_whole(self, update, closure, kwargs, schedule, lost_writes)
-        with torch.enable_grad():
+        owners = dict.fromkeys(parameter.shard.owner for parameter in _parameters(self))
+        schedulers = [cast(DataParallel, owner).scheduler for owner in owners]
+
+        def evaluate() -> Any:
             loss = closure() if closure else None
-        schedule.release_idle()
-        world.attached(WriteCheck).check()
-        loans.end(loans.by_shard)
-        with _local_view(self):
-            update(self, **kwargs)
+            for owner in owners:  # a window's last step may have had no backward
+                owner.complete_gradients()
+            world.agree("stepping an optimizer")
+            return loss
+
+        def settle_writes() -> None:
+            for scheduler in schedulers:
+                scheduler.release_idle()
+            write_check.check(world)
+
+        if on_shards:
+            with torch.enable_grad():
+                loss = evaluate()
+            settle_writes()
+            loans.end(loans.by_shard)
+            with _local_view(self):
+                update(self, **kwargs)
+        else:
+            if closure is None:
+                evaluate()
+            run = partial(update, self, **kwargs)
+            loss, audit = _step_whole(self, run, closure and evaluate, schedulers, lost_writes)
+            settle_writes()
+            lost_writes.after(self, audit)
+            _shard_state(self)
+        for scheduler in schedulers:
+            scheduler.reducer.exchange.settle()  # before a callback can save these weights
         return loss
 
     own = _own_step(optimizer)  # which runs the hooks itself
@@ -164,7 +184,7 @@ def _local_view(optimizer: Optimizer) -> Iterator[None]:
         for parameter, alias in zip(parameters, aliases, strict=False):
             shard = parameter.shard
             if shard.slot and shard.world.each(_same_memory, shard.local, alias) is not True:
-                shard.slot.group.replaced(shard.slot.number, None)
+                shard.slot.replaced(None)
 
 
 def _same_memory(at: object, one: Tensor, other: Tensor) -> bool:
@@ -203,33 +223,38 @@ def _step_whole(
     optimizer: Optimizer,
     update: Callable[..., Any],
     closure: Callable[[], Any] | None,
-    kwargs: dict[str, Any],
-    schedule: UnshardScheduler,
+    schedulers: Sequence[UnshardScheduler],
     lost_writes: LostWrites,
-) -> Any:
+) -> tuple[Any, loans.Audit]:
     as_before = _torch.present_compiler_stance()
+
+    @contextmanager
+    def suspending(on: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            for scheduler in schedulers:
+                stack.enter_context(scheduler.suspending(on))
+            yield
 
     def evaluate() -> Any:
         assert closure is not None
-        with schedule.suspending(False), loans.not_auditing(), as_before():
+        with suspending(False), loans.not_auditing(), as_before():
             loss = closure()
         lost_writes.before(_parameters(optimizer))
         return loss
 
     lost_writes.before(_parameters(optimizer))
     # Compiled code cannot gather, and some optimizers compile their own update.
-    eagerly = torch.compiler.set_stance("force_eager")
-    with eagerly, schedule.suspending(True), loans.auditing() as audit:
-        loss = update(optimizer, evaluate, **kwargs) if closure else update(optimizer, **kwargs)
-    schedule.release_idle()
-    schedule.world.attached(WriteCheck).check()
-    lost_writes.after(optimizer, audit)
+    with torch.compiler.set_stance("force_eager"), suspending(True), loans.auditing() as audit:
+        return update(evaluate) if closure else update(), audit
+
+
+@torch.compiler.disable
+def _shard_state(optimizer: Optimizer) -> None:
     for parameter in _parameters(optimizer):
         _mark_stepped(parameter)
         own = optimizer.state.get(parameter, {})
         for key, value in own.items():
             own[key] = subclasses.with_inner(value, partial(_sharded_like, parameter))
-    return loss
 
 
 def _sharded_like(parameter: Sharded, value: Any) -> Any:

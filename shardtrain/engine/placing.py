@@ -11,31 +11,30 @@ from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.init.starting import blank_part, replayed_part
 from shardtrain.init.tensor import DeferredTensor, materialize
-from shardtrain.parallel.data.reading import whole_value
 from shardtrain.plan.plan import ParameterPlan
 from shardtrain.tensor import node_hooks
-from shardtrain.tensor.shard import LocalShard, local_part
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.shard import LocalShard, Owner, local_part
+from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 def place_parameter(
-    module: nn.Module, plan: ParameterPlan, world: World, *, replay: bool = False
+    module: nn.Module, plan: ParameterPlan, owner: Owner, *, replay: bool = False
 ) -> tuple[Sharded, Any]:
     """Shard rank 0's values, so that ranks with different seeds start from the same weights.
 
     With the parameter comes its autograd node if that has hooks, which last while it is held.
     """
-    parameter = module.get_parameter(plan.name)
+    parameter, world = module.get_parameter(plan.name), owner.world
     node = node_hooks.held_node(parameter)
     if replay:
         local = replayed_part(parameter, plan.layout, world)
     else:
         local = _local_values(parameter, plan, world)
-    shard = LocalShard(local, plan.layout, world, plan.name, plan)
+    shard = LocalShard(local, plan.layout, owner, plan.name, plan)
     sharded = _convert(parameter, shard)
     for name in plan.names:
-        owner, _, attribute = name.rpartition(".")
-        module.get_submodule(owner)._parameters[attribute] = cast(nn.Parameter, sharded)
+        parent, _, attribute = name.rpartition(".")
+        module.get_submodule(parent)._parameters[attribute] = cast(nn.Parameter, sharded)
     return sharded, node and node_hooks.carry_over(node, sharded)
 
 

@@ -13,7 +13,6 @@ from shardtrain.comm.tags import Saving
 from shardtrain.comm.world import World
 from shardtrain.engine.state import whole_state
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.reading import is_inside_unit
 from shardtrain.parallel.data.units import gathered
 from shardtrain.tensor.sharded import Sharded
 
@@ -53,7 +52,7 @@ class _SavePretrained:
             return self._save(*args, **kwargs)
         world, needed = shards[0].world, _needed(self._module, state)
         # Inside `gathered`, one rank may save alone.
-        alone = all(is_inside_unit(shard) and shard.layout.cut is None for shard in shards)
+        alone = all(shard.is_inside_unit and shard.layout.cut is None for shard in shards)
         writes = alone or _is_first_to_ask(world, call)
         whole = {**state, **whole_state(needed, wanted=writes)}
         if given is not None:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtrain.parallel.data.reading import whole_value
 from shardtrain.tensor.shard import LocalShard
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 @torch.no_grad()

@@ -29,20 +29,20 @@ class TensorPeers:
     been drawn since the last step, and the step's own exchange shows that all had the same batch.
     """
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, exchange: StepExchange) -> None:
+        self._world, self._exchange = world, exchange
         self._shapes: list[Any] | None = None  # of the last training batch
         self._batches = 0  # a digest of those that have not been compared
         self._rewound = False
         # Simulated ranks cannot decide apart, and their exchanges cost nothing.
         self._always_meet = len(world.coords) > 1
         self._adopt(world.broadcast_object(self._state(), "sharing random generators", 0, "tensor"))
-        world.attached(StepExchange).participants.append(self)
+        exchange.participants.append(self)
 
     def start_batch(self, batch: Any, *, training: bool) -> None:
         """Called before the batch moves to the device, so that the host need not wait for it."""
         world = self._world
-        world.attached(StepExchange).settle()
+        self._exchange.settle()
         leaves: list[Any] = []
         apply_to_collection(
             batch, (Tensor, np.ndarray, str, bytes, int, float), leaves.append, allow_frozen=True

@@ -17,7 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from shardtrain.comm.step_exchange import StepExchange
-from shardtrain.comm.world import Counts, World
+from shardtrain.comm.world import Counts
 from shardtrain.patching import patched
 from shardtrain.strategy.checkpoints import CheckpointingStrategy
 
@@ -109,7 +109,7 @@ class SaveOnSignal(Callback):
 
 
 @contextmanager
-def attached(trainer: Any, world: World) -> Iterator[None]:
+def attached(trainer: Any, exchange: StepExchange) -> Iterator[None]:
     """Make sure that `fit` saves on a signal, unless its ranks are only simulated."""
     if dist.is_initialized() and dist.get_backend() == "fake":
         yield
@@ -117,7 +117,7 @@ def attached(trainer: Any, world: World) -> Iterator[None]:
     if not any(isinstance(other, SaveOnSignal) for other in trainer.callbacks):
         trainer.callbacks.append(SaveOnSignal())
     saver = next(other for other in trainer.callbacks if isinstance(other, SaveOnSignal))
-    world.attached(StepExchange).participants.append(saver)
+    exchange.participants.append(saver)
     # Lightning's handler is in place until training starts, and would make a collective.
     with patched(trainer._signal_connector, "_sigterm_notifier_fn", saver._note):
         yield

@@ -1,7 +1,7 @@
 """`ShardedStrategy`: where Lightning's loops meet the sharded model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from os import PathLike
 from typing import Any
@@ -17,13 +17,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardtrain.comm.real import DEFAULT_TIMEOUT
-from shardtrain.comm.step_exchange import StepExchange
-from shardtrain.engine.engine import ShardedModel, shard_model
-from shardtrain.engine.lost_writes import LostWrites
-from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
+from shardtrain.engine.engine import Engine, shard_model
 from shardtrain.init import deferred_init
 from shardtrain.init.starting import refuse_unfilled
-from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
@@ -73,25 +69,22 @@ class ShardedStrategy(CheckpointingStrategy):
         super().__init__(load_config(sharding), timeout, process_group_backend)
         self._async_save = async_save
         self._save_trainable_only = save_trainable_only
-        self._sharded: ShardedModel | None = None
+        self._engine: Engine | None = None
         self._layers_synced: pl.LightningModule | None = None
-        self._accumulating = self._in_window = False
-        self._buffers_may_differ = False
         self._training_loaders = loaders.TrainingLoaders()
         self._evaluation = loaders.Evaluation()
         self._peers: peers.TensorPeers | None = None
-        self._lost_writes: list[LostWrites] = []
         self._averaging = averaging.PostponedSetups()
         self._for_this_run = ExitStack()
 
     @property
-    def sharded(self) -> ShardedModel:
-        assert self._sharded is not None, "the Trainer has not started"
-        return self._sharded
+    def engine(self) -> Engine:
+        assert self._engine is not None, "the Trainer has not started"
+        return self._engine
 
     @property
     def plan(self) -> Plan:
-        return self.sharded.plan
+        return self.engine.plan
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -116,15 +109,13 @@ class ShardedStrategy(CheckpointingStrategy):
         self._training_loaders = loaders.TrainingLoaders()
         self._for_this_run.enter_context(self._evaluation.watching_streams(module, self.world))
         peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
-        self._for_this_run.callback(self.world.attached(StepExchange).reset)
-        self.world.attached(StepExchange).participants.append(self.sharded.buffers)
+        self._for_this_run.enter_context(self.engine.run(training=fitting))
         if self.mesh.tensor > 1:
-            self._peers = peers.TensorPeers(self.world)
+            self._peers = peers.TensorPeers(self.world, self.engine.exchange)
             rank_zero_info(_UNVERIFIED)
         if fitting:
-            self._buffers_may_differ = True  # hooks may set them before the first step
             self.setup_optimizers(trainer)
-            self._for_this_run.enter_context(signals.attached(trainer, self.world))
+            self._for_this_run.enter_context(signals.attached(trainer, self.engine.exchange))
         self.setup_precision_plugin()
         self._start_checkpointing(trainer)
 
@@ -138,18 +129,16 @@ class ShardedStrategy(CheckpointingStrategy):
         self.precision_plugin.convert_module(module)
         autocast_dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
         plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
-        self._sharded = shard_model(module, plan, self.world)
+        self._engine = shard_model(module, plan, self.world)
         self._note_initial_weights()
         self._averaging.run()
 
     @override
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        elementwise = elementwise_classes(self.config.options.elementwise_optimizers)
         super().setup_optimizers(trainer)
-        self._lost_writes.clear()
         for optimizer in self.optimizers:
             if optimizer.param_groups:  # Lightning's stand-in for no optimizer has none
-                self._lost_writes.append(adapt_optimizer(optimizer, self.world, elementwise))
+                self.engine.adapt(optimizer)
 
     @override
     @contextmanager
@@ -181,11 +170,7 @@ class ShardedStrategy(CheckpointingStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         self._training_loaders.check_equal_lengths(self._module.trainer, self.world)
-        if not self._in_window:
-            self.world.begin_step("starting a training step")
-        self._in_window = self._accumulating
-        self._share_buffers()
-        self._buffers_may_differ = not self._accumulating  # DDP skips it after such a step too
+        self.engine.begin_step()
         with self._step(backward_follows=True):
             output = super().training_step(*args, **kwargs)
         if output is None and self._module.automatic_optimization:
@@ -214,47 +199,21 @@ class ShardedStrategy(CheckpointingStrategy):
         # The root unit must know about autocast when it is gathered, which is before the step.
         with (
             self.precision_plugin.forward_context(),
-            self.sharded.step(backward_follows=backward_follows),
+            self.engine.step(backward_follows=backward_follows),
         ):
             yield
-
-    def _share_buffers(self) -> None:
-        if self._buffers_may_differ:
-            self.world.attached(StepExchange).settle()
-            self.sharded.buffers.share()
-            self._buffers_may_differ = False
 
     @override
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
         return super().backward(
-            self.sharded.before_backward(closure_loss), optimizer, *args, **kwargs
+            self.engine.before_backward(closure_loss), optimizer, *args, **kwargs
         )
 
     @override
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        reduction = self.world.attached(UnshardScheduler).reduction
-        self._accumulating, reduction.defer = True, self.config.options.defer_reduce
-        try:
-            yield
-        finally:
-            self._accumulating = reduction.defer = False
-
-    @override
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
-        def complete_gradients() -> Any:
-            loss = closure()
-            if self.config.options.defer_reduce:  # the window's last step may have had no backward
-                self.world.attached(UnshardScheduler).reduction.flush()
-            return loss
-
-        output = super().optimizer_step(optimizer, complete_gradients, model, **kwargs)
-        self.world.attached(StepExchange).settle()  # before a callback can save these weights
-        return output
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.engine.accumulating()
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -263,19 +222,18 @@ class ShardedStrategy(CheckpointingStrategy):
     @override
     def on_train_end(self) -> None:
         super().on_train_end()
-        for of_one_optimizer in self._lost_writes:
-            of_one_optimizer.end_of_run()
+        self.engine.end_training()
 
     def _start_evaluation(self) -> None:
         self.world.begin_step("starting to evaluate")
-        self._share_buffers()
+        self.engine.share_buffers()
         if self.config.options.broadcast_buffers:
             averaging.share_buffers(self._module.trainer.callbacks, self.world)  # type: ignore[attr-defined]
         self._evaluation.start(self._module, self.world, self.config.options.gather_for_eval)
 
     def _end_evaluation(self) -> None:
         self._evaluation.end()
-        self.sharded.buffers.compare()
+        self.engine.buffers.compare()
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation

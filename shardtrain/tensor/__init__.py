@@ -1,3 +1,1 @@
-"""The sharded parameter, its op registry and its operations."""
-
-from shardtrain.tensor import ops as ops
+"""The sharded parameter, its op registry and its operations. It schedules nothing."""

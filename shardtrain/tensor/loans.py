@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, Self, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +15,31 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.tensor.shard import LocalShard, local_part
 
-if TYPE_CHECKING:
-    from shardtrain.parallel.data.reading import Read
+ADDRESSES = [
+    getattr(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)
+]
+
+
+class Gathered(Protocol):
+    """One read of a sharded tensor."""
+
+    shard: LocalShard
+    value: Tensor
+
+    @property
+    def joined_from(self) -> list[Tensor] | None:
+        """The unit's copy, if the value was joined from tensor peers' slices of it."""
+
+
+class LentAddress(int):
+    """Keeps the memory at this address, and its loan, alive."""
+
+    read: Gathered
+
+    def __new__(cls, address: int, read: Gathered) -> Self:
+        self = super().__new__(cls, address)
+        self.read = read
+        return self
 
 
 @dataclass
@@ -30,16 +53,17 @@ class Audit:
 class _Loan:
     """Holds the memory for as long as it is listed, and this rank's bytes as they last were."""
 
-    def __init__(self, read: "Read") -> None:
+    def __init__(self, read: Gathered) -> None:
         self.read = weakref.ref(read)
         self.has_address = False
         self._shard, self.value = read.shard, read.value.detach()
-        self.joined_from = read.slices if read.joined and not read.group.lone else None
+        self.joined_from = read.joined_from
         self._before = self._own_bytes()
 
-    def _own_bytes(self) -> Any:
+    def _own_bytes(self) -> Tensor:
         shard = self._shard
-        return shard.world.each(_as_bytes, local_part(self.value, shard.layout, shard.world))
+        local = local_part(self.value, shard.layout, shard.world)
+        return cast(Tensor, shard.world.each(_as_bytes, local))
 
     def settle(self) -> None:
         """Only what has changed is written, so later writes to the shard itself stand."""
@@ -53,7 +77,7 @@ by_shard: dict[LocalShard, list[_Loan]] = {}
 audits: list[Audit] = []
 
 
-def lend(read: "Read", *, address: bool = False) -> None:
+def lend(read: Gathered, *, address: bool = False) -> None:
     """An `address` may outlive its tensor, so that memory stays until the loan is ended."""
     if _torch.is_faking() or not read.value.numel():
         return

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain import _torch
-from shardtrain.comm.world import World
-from shardtrain.parallel.data.autograd import stand_for
-from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.tensor.shard import Owner
 from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.stand_for import stand_for
 
 Hook = Callable[..., Any]
 
@@ -33,25 +32,24 @@ def watch(parameter: Sharded, node: Any) -> None:
     if "shardtrain" not in node.metadata:
         node.metadata["shardtrain"] = True
         hooks = weakref.ref(_torch.hooks_of(node.register_hook))
-        node.register_prehook(partial(_postpone, hooks, parameter.shard.world))
+        node.register_prehook(partial(_postpone, hooks, parameter.shard.owner))
 
 
 class _Postponed:
     """Such hooks read `.grad`, which is complete only at the end of backward."""
 
-    def __init__(self, hook: Hook, world: World) -> None:
-        self.hook, self._world = hook, world
+    def __init__(self, hook: Hook, owner: Owner) -> None:
+        self.hook, self._owner = hook, owner
 
     def __call__(self, inputs: Any, outputs: Any) -> None:
         if outputs[0] is not None:
-            call = partial(self.hook, inputs, outputs)
-            self._world.attached(UnshardScheduler).reduction.when_complete.append(call)
+            self._owner.when_gradients_complete(partial(self.hook, inputs, outputs))
 
 
-def _postpone(hooks: Any, world: World, gradients: Any) -> None:
+def _postpone(hooks: Any, owner: Owner, gradients: Any) -> None:
     for key, hook in list(hooks().items()):
         if not isinstance(hook, _Postponed):
-            hooks()[key] = _Postponed(hook, world)
+            hooks()[key] = _Postponed(hook, owner)
 
 
 @torch.inference_mode(False)

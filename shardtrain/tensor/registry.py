@@ -11,11 +11,9 @@ from typing import Any, TypeVar
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.spec import LayoutSpec
 
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 # Given the function and its arguments, returns the result, or NotImplemented to pass.
 Route = Callable[[Function, Args, Kwargs], Any]
 R = TypeVar("R", bound=Route)

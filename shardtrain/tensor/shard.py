@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,54 +14,105 @@ from shardtrain.plan.layout import Layout, Region
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import ParameterPlan
 
-if TYPE_CHECKING:
-    from shardtrain.parallel.data.group import ParamGroup
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
-class Slot(NamedTuple):
+class Slot(Protocol):
     """A parameter's place in the group that gathers it."""
 
-    group: "ParamGroup"
-    number: int
+    def holds(self, tensor: Tensor) -> bool:
+        """False for an alias, which shares the parameter's shard."""
+
+    def changed(self) -> None: ...
+
+    def replaced(self, whole: Tensor | None) -> None:
+        """The parameter has a new shard, whose `whole` value spares a gather if it is at hand."""
+
+    def remove(self) -> None: ...
+
+
+class Owner(Protocol):
+    """Makes one model's sharded tensors whole, and completes their gradients.
+
+    This layer says what an operation means. When values travel is the owner's business.
+    """
+
+    world: World
+
+    def is_inside_unit(self, slot: Slot) -> bool:
+        """Whether reads see a copy that is gathered anyway, and so are no collective."""
+
+    def call_gathered(
+        self,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        sliced: bool = False,
+        may_round: bool = False,
+    ) -> Any:
+        """`func` on whole values, or on this tensor rank's slices. Writes reach the shards."""
+
+    def call_below_autograd(self, func: Function, args: Args, kwargs: Kwargs) -> Any: ...
+
+    def whole_value(self, tensor: Tensor) -> Tensor: ...
+
+    def collect_gradients_of(self, parameter: Tensor) -> None: ...
+
+    def add_gradient(self, parameter: Tensor, local: Tensor) -> None:
+        """During a backward: this rank's part of a gradient that is averaged already."""
+
+    def complete_gradients(self) -> None:
+        """Reduce those that `defer_reduce` holds back."""
+
+    def when_gradients_complete(self, call: Callable[[], object]) -> None: ...
+
+
+class Style(Protocol):
+    """How a kind of parallelism computes with one weight."""
+
+    def on_read(self, whole: Tensor) -> Tensor: ...
 
 
 class LocalShard:
-    __slots__ = (
-        "address_was_lent",
-        "layout",
-        "local",
-        "name",
-        "on_read",
-        "plan",
-        "slot",
-        "source",
-        "steps",
-        "version",
-        "world",
-    )
+    """Owns this rank's elements of one tensor, and counts every write to them."""
 
     def __init__(
         self,
         local: Tensor,
         layout: Layout,
-        world: World,
-        name: str,
+        owner: Owner,
+        parameter_name: str,
         plan: ParameterPlan | None = None,
     ) -> None:
-        self.name = name  # of the parameter that it is, or was computed from
+        self.parameter_name = parameter_name  # that it is, or was copied or computed from
+        self.name = parameter_name  # for messages
         self.local = local  # 1-D and possibly empty; never requires a gradient
         self.layout = layout
-        self.world = world
+        self.owner, self.world = owner, owner.world
         self.plan = plan  # only of the parameter itself, not of what is computed from it
         self.slot: Slot | None = None
-        self.on_read: Callable[[Tensor], Tensor] | None = None
+        self.style: Style | None = None
         self.source: weakref.ref[Tensor] | None = None  # of which `.data =` has made it a copy
         self.version = 0  # counts writes
         self.address_was_lent = False  # native code counts no writes
         self.steps = 0  # counts those by an optimizer
 
     def like(self, local: Tensor) -> "LocalShard":
-        return LocalShard(local, self.layout, self.world, self.name)
+        shard = LocalShard(local, self.layout, self.owner, self.parameter_name)
+        shard.name = self.name
+        return shard
+
+    def take_role_of(self, other: "LocalShard") -> None:
+        """From now on it is computed with as `other` is."""
+        self.name, self.parameter_name = other.name, other.parameter_name
+        self.owner, self.plan, self.style = other.owner, other.plan, other.style
+
+    @property
+    def is_inside_unit(self) -> bool:
+        return self.slot is not None and self.owner.is_inside_unit(self.slot)
 
     def matches(self, other: "LocalShard") -> bool:
         return self.world is other.world and (
@@ -76,7 +127,7 @@ class LocalShard:
         """Every write must end with this call, or gathered copies go stale unseen."""
         self.version += 1
         if self.slot is not None:
-            self.slot.group.stale = True
+            self.slot.changed()
 
     def write(self, whole: Tensor) -> None:
         self.world.each(_fill, self.layout, self.local, whole.detach())

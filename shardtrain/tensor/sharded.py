@@ -2,27 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
-from shardtrain import _torch
+from shardtrain import _torch, trees
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import loans, registry
 from shardtrain.tensor.refusals import refuse
-from shardtrain.tensor.shard import LocalShard, region_of
+from shardtrain.tensor.shard import Args, Function, Kwargs, LocalShard, region_of
 from shardtrain.tensor.spec import LayoutSpec
 
 
 class Sharded(_torch.ShardedTensor):
     """Has the whole tensor's shape and this rank's elements. It is always a leaf to autograd."""
-
-    # The gather route and the gradient's way back are built on this class, and fill these in.
-    gather_route: ClassVar[registry.Route]
-    below_autograd: ClassVar[registry.Route]
-    is_inside_unit: ClassVar[Callable[[LocalShard], bool]]
-    on_becoming_parameter: ClassVar[Callable[["Sharded"], None]]
 
     shard: LocalShard
     sharded_grad: "Sharded | None" = None
@@ -50,13 +44,11 @@ class Sharded(_torch.ShardedTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if loans.by_shard:
-            leaves, _ = _torch.tree_flatten((args, kwargs))
-            shards = (leaf.shard for leaf in leaves if isinstance(leaf, Sharded))
+            shards = (leaf.shard for leaf in trees.leaves((args, kwargs), Sharded))
             # Inside a unit's forward, all reads see the memory that is on loan.
-            loans.settle(shard for shard in shards if not cls.is_inside_unit(shard))
+            loans.settle(shard for shard in shards if not shard.is_inside_unit)
         if (handler := registry.users_handler(func)) is not None:
-            leaves, _ = _torch.tree_flatten((args, kwargs))
-            group = next(leaf for leaf in leaves if isinstance(leaf, Sharded))._process_group
+            group = _first_shard(func, args, kwargs).world.process_group
             result = registry.call_users(handler, types, args, kwargs, group)
             if result is not NotImplemented:
                 return result
@@ -64,11 +56,12 @@ class Sharded(_torch.ShardedTensor):
             result = handler(types, args, kwargs, None)
             if result is not NotImplemented:
                 return result
-        return cls.gather_route(func, args, kwargs)
+        return _first_shard(func, args, kwargs).owner.call_gathered(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.below_autograd(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        return _first_shard(func, args, kwargs).owner.call_below_autograd(func, args, kwargs)
 
     @property
     def _is_param(self) -> bool:
@@ -78,7 +71,7 @@ class Sharded(_torch.ShardedTensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         if value and not self.is_parameter:
-            Sharded.on_becoming_parameter(self)
+            self.shard.owner.collect_gradients_of(self)
         self.is_parameter = value
 
     def sharding_spec(self) -> LayoutSpec:
@@ -141,6 +134,27 @@ class Sharded(_torch.ShardedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         refuse("pickle", self.shard.name)
+
+
+def whole_value(tensor: Sharded) -> Tensor:
+    """The exact whole value as a plain tensor, not to be written. Every rank must call this."""
+    return tensor.shard.owner.whole_value(tensor)
+
+
+def _first_shard(func: Function, args: Args, kwargs: Kwargs) -> LocalShard:
+    for argument in args:
+        if type(argument) is Sharded:
+            return argument.shard
+    for leaf in trees.leaves((args, kwargs), Sharded):
+        return leaf.shard
+    raise unreachable(func)
+
+
+def unreachable(func: Function) -> ShardingError:
+    return ShardingError(
+        f"{getattr(func, '__name__', func)} got a sharded tensor in a container other than a list,"
+        " tuple or dict. Pass it in one of those."
+    )
 
 
 _torch.allow_foreach(Sharded)

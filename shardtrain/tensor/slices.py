@@ -12,25 +12,27 @@ from shardtrain.plan.mesh import MeshCoord
 
 def join_slices(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
     """The whole tensor, from each tensor rank's slice along `dim`."""
-    return cast(Tensor, _Join.apply(tensor, world, cut, dim, name))
+    return cast(Tensor, _GatherFromTP.apply(tensor, world, cut, dim, name))
 
 
 def take_slice(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
     """This tensor rank's slice of a tensor that its peers have too."""
-    return cast(Tensor, _Take.apply(tensor, world, cut, dim, name))
+    return cast(Tensor, _ScatterToTP.apply(tensor, world, cut, dim, name))
 
 
 def reduce_from_tp(tensor: Tensor, world: World, name: str) -> Tensor:
     """The sum of the tensor ranks' partial results."""
-    return cast(Tensor, _Sum.apply(tensor, world, name))
+    return cast(Tensor, _ReduceFromTP.apply(tensor, world, name))
 
 
 def copy_to_tp(tensor: Tensor, world: World, name: str) -> Tensor:
     """A tensor that each peer uses for its own part of the work, so its gradient is their sum."""
-    return cast(Tensor, _Share.apply(tensor, world, name)) if tensor.requires_grad else tensor
+    return cast(Tensor, _CopyToTP.apply(tensor, world, name)) if tensor.requires_grad else tensor
 
 
-class _Join(torch.autograd.Function):
+class _GatherFromTP(torch.autograd.Function):
+    """Forward: all-gather. Backward: this rank's slice."""
+
     @staticmethod
     def forward(
         ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
@@ -66,7 +68,9 @@ class _Join(torch.autograd.Function):
         return take_slice(gradient, *ctx.how), None, None, None, None
 
 
-class _Take(torch.autograd.Function):
+class _ScatterToTP(torch.autograd.Function):
+    """Forward: this rank's slice. Backward: all-gather."""
+
     @staticmethod
     def forward(
         ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
@@ -83,7 +87,9 @@ class _Take(torch.autograd.Function):
         return join_slices(gradient, *ctx.how), None, None, None, None
 
 
-class _Sum(torch.autograd.Function):
+class _ReduceFromTP(torch.autograd.Function):
+    """Forward: all-reduce. Backward: the identity."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World, name: str) -> Tensor:
         ctx.how = world, name
@@ -95,7 +101,9 @@ class _Sum(torch.autograd.Function):
         return copy_to_tp(gradient, *ctx.how), None, None
 
 
-class _Share(torch.autograd.Function):
+class _CopyToTP(torch.autograd.Function):
+    """Forward: the identity. Backward: all-reduce."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World, name: str) -> Tensor:
         ctx.how = world, f"the gradient of {name}"

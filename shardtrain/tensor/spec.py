@@ -15,6 +15,8 @@ from shardtrain.plan.mesh import MeshCoord
 
 @dataclass(frozen=True)
 class LayoutSpec(_torch.ShardingSpec):
+    """Also the key under which torch's registry holds our operations."""
+
     layout: Layout
     world: World
     device: torch.device
@@ -25,7 +27,7 @@ class LayoutSpec(_torch.ShardingSpec):
         replicated = isinstance(self.layout.placement, Replicated)
         for shard in [home.shard] if replicated else range(mesh.shard):
             for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
-                yield MeshCoord(home.replicate, shard, tensor)
+                yield home._replace(shard=shard, tensor=tensor)
 
     def describe(self, box: Box, at: MeshCoord) -> _torch.ShardMetadata:
         # Which card another rank uses is not known here.

@@ -4,6 +4,8 @@ Each rank keeps only its own part of what it writes. If ranks write different va
 into a tensor of its own, the sharded tensor becomes a mixture that no rank meant.
 """
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
@@ -15,42 +17,41 @@ _TOLERANCE = 1e-5  # of the values' size: GPU kernels need not agree to the bit
 _PERIOD = 251  # of the weights; a prime, so that it fits no tensor's rows
 
 
-class WriteCheck:
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._prints: dict[str, Tensor] = {}
+# By world, not by model: one that is written to, such as a teacher, may never have a backward.
+_unchecked: WeakKeyDictionary[World, dict[str, Tensor]] = WeakKeyDictionary()
 
-    def note(self, name: str, values: Tensor) -> None:
-        """These whole values, which may differ between ranks, went into the named tensor."""
-        if self._world.mesh.size() == 1 or not values.numel() or _torch.is_faking():
-            return
-        if not _torch.called_from_initialiser():  # whose random draws need not agree
-            new = self._world.each(_fingerprint, values.detach(), self._world.device)
-            self._prints[name] = self._prints[name] + new if name in self._prints else new
 
-    def clear(self) -> None:
-        self._prints = {}
+def note(world: World, name: str, values: Tensor) -> None:
+    """These whole values, which may differ between ranks, went into the named tensor."""
+    if world.mesh.size() == 1 or not values.numel() or _torch.is_faking():
+        return
+    if not _torch.called_from_initialiser():  # whose random draws need not agree
+        new = world.each(_fingerprint, values.detach(), world.device)
+        prints = _unchecked.setdefault(world, {})
+        prints[name] = prints[name] + new if name in prints else new
 
-    def check(self) -> None:
-        """Free unless something was written. If only some ranks wrote, they are out of step."""
-        if not self._prints:
-            return
-        world, names = self._world, sorted(self._prints)
-        own = world.each(
-            lambda at, prints: torch.stack(prints).tolist(), [self._prints[name] for name in names]
-        )
-        self.clear()
-        tag = f"checking its writes to {', '.join(names[:3])} ({len(names)} in all)"
-        first, *others = world.gather_objects(own, tag)
-        for rank, theirs in enumerate(others, 1):
-            for name, one, other in zip(names, first, theirs, strict=True):
-                if any(abs(a - b) > _TOLERANCE * one[0] for a, b in zip(one, other, strict=True)):
-                    raise OutOfStepError(
-                        f"Ranks 0 and {rank} wrote different values into {name}, or into a tensor"
-                        " made from it. It is sharded, so it now holds a mixture. Write the same"
-                        " values on every rank, or keep each rank's own in a plain tensor, such as"
-                        " p.detach()[...].clone() or torch.zeros(p.shape)."
-                    )
+
+def clear(world: World) -> None:
+    _unchecked.pop(world, None)
+
+
+def check(world: World) -> None:
+    """Free unless something was written. If only some ranks wrote, they are out of step."""
+    if not (prints := _unchecked.pop(world, None)):
+        return
+    names = sorted(prints)
+    own = world.each(lambda at, prints: torch.stack(prints).tolist(), [prints[n] for n in names])
+    tag = f"checking its writes to {', '.join(names[:3])} ({len(names)} in all)"
+    first, *others = world.gather_objects(own, tag)
+    for rank, theirs in enumerate(others, 1):
+        for name, one, other in zip(names, first, theirs, strict=True):
+            if any(abs(a - b) > _TOLERANCE * one[0] for a, b in zip(one, other, strict=True)):
+                raise OutOfStepError(
+                    f"Ranks 0 and {rank} wrote different values into {name}, or into a tensor"
+                    " made from it. It is sharded, so it now holds a mixture. Write the same"
+                    " values on every rank, or keep each rank's own in a plain tensor, such as"
+                    " p.detach()[...].clone() or torch.zeros(p.shape)."
+                )
 
 
 def _fingerprint(at: object, values: Tensor, device: torch.device) -> Tensor:

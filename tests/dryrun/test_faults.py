@@ -5,13 +5,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from shardtrain.runtime import model, placing, tensor_parallel
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from shardtrain.comm.simulated import SimulatedWorld
 from shardtrain.comm.world import Pending
+from shardtrain.engine import engine, placing
 from shardtrain.parallel.data.bucket import Bucket
+from shardtrain.parallel.tensor import layers
 from shardtrain.strategy.strategy import ShardedStrategy
 from shardtrain.tensor.ops import reductions
 from tests import models
@@ -88,7 +89,7 @@ def test_a_broken_tie(monkeypatch):
         return task
 
     assert_passes(numerics(tied))
-    monkeypatch.setattr(model, "place_parameter", untying)
+    monkeypatch.setattr(engine, "place_parameter", untying)
     assert_caught(numerics(tied), "the gradient of net.blocks.1.up.weight")
 
 
@@ -109,12 +110,12 @@ def test_buffers_that_are_not_broadcast(monkeypatch):
         return Stepping(step, seen=nn.Buffer(torch.zeros(())))
 
     assert_passes(numerics(make))
-    monkeypatch.setattr(ShardedStrategy, "_share_buffers", lambda self: None)
+    monkeypatch.setattr(engine.Engine, "share_buffers", lambda self: None)
     assert_caught(numerics(make), "In batch 2, the loss on rank 1")
 
 
 def test_a_row_split_that_is_not_summed(monkeypatch):
-    monkeypatch.setattr(tensor_parallel, "reduce_from_tp", lambda tensor, world, name: tensor)
+    monkeypatch.setattr(layers, "reduce_from_tp", lambda tensor, world, name: tensor)
     report = numerics(sharding=SPLIT_MLP)
     assert_caught(report, "the output of net.blocks.0.down on rank 0", "rules.mlp_out")
 

@@ -12,7 +12,6 @@ from shardtrain.cli import job
 from shardtrain.cli.compose import compose
 from shardtrain.cli.overrides import normalise
 from shardtrain.cli.sources import use_folders
-from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.tree import Channel
 from shardtrain.patching import patched
 from tests.cli.support import ROOT
@@ -119,7 +118,7 @@ class Late(pl.Callback):
 
     def on_train_start(self, trainer, module):
         self.trainer = trainer
-        trainer.strategy.world.attached(StepExchange).participants.append(self)
+        trainer.strategy.engine.exchange.participants.append(self)
         trainer.optimizers[0].register_step_post_hook(self.after_step)
 
     def after_step(self, *_):

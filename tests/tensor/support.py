@@ -3,8 +3,7 @@
 import torch
 from torch import nn
 
-from shardtrain.parallel.data.reading import whole_value
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
 from tests.simulation import shard
 from tests.training import own_device, world_of
 

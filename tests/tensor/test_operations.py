@@ -13,8 +13,7 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from shardtrain import ShardingError, replicated
-from shardtrain.parallel.data.reading import whole_value
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
 from tests.tensor.support import LAYOUTS, SHAPE, Silence, assert_same, like, parameter, plain
 from tests.training import noting
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.ledger import Ledger
 from shardtrain.dryrun.feed import Feed, own_batch
-from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.tensor.sharded import Sharded
 
 _STEPS = 2  # only the second has optimizer state and prefetching
@@ -34,8 +33,8 @@ class Meter(Callback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._trainer, self._accumulation = trainer, trainer.accumulate_grad_batches
         self._feed.attach(trainer, own_batch)
-        reduction = trainer.strategy.world.attached(UnshardScheduler).reduction
-        reduction.receive = partial(self._receive, reduction.receive)
+        reducer = trainer.strategy.engine.scheduler.reducer
+        reducer.receive = partial(self._receive, reducer.receive)
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self._after_step)
             if self._on_cuda:
@@ -93,7 +92,7 @@ class Meter(Callback):
 
     def step_without_a_batch(self) -> None:
         """The exact state of a job whose forward cannot be followed."""
-        self._trainer.strategy.world.attached(UnshardScheduler).reset()
+        self._trainer.strategy.engine.scheduler.reset()
         for parameter in self._trainer.lightning_module.parameters():
             if parameter.requires_grad:
                 with torch.no_grad():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.dryrun import places
-from shardtrain.parallel.tensor.region import TPRegion
+from shardtrain.engine.engine import engine_of
 
 
 class SplitDropout:
@@ -41,7 +41,7 @@ class SplitDropout:
         sharded = self._split
         if not sharded and not self.shapes:
             return False
-        in_split = sharded and self._world.attached(TPRegion).is_open
+        in_split = sharded and _is_in_region(self._root)
         if func is not torch.ops.aten.bernoulli_.float:
             if (
                 in_split and "attention" not in func.__name__
@@ -69,6 +69,11 @@ class SplitDropout:
         if module not in self._names:
             self._names = {inner: name for name, inner in self._root.named_modules()}
         return self._names.get(module, "")  # type: ignore[arg-type]
+
+
+def _is_in_region(module: nn.Module) -> bool:
+    engine = engine_of(module)
+    return engine is not None and engine.region is not None and engine.region.is_open
 
 
 class _Watch(_torch.TorchDispatchMode):

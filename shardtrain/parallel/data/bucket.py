@@ -17,6 +17,7 @@ from shardtrain.parallel.data.packing import (
     ReplicatedPacking,
 )
 from shardtrain.plan.layout import Flat, Replicated
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
 
@@ -37,6 +38,8 @@ def kind_of(tensor: Sharded) -> tuple[object, ...]:
 
 
 class Bucket:
+    """Owns the flat buffer in which its tensors' shards lie."""
+
     def __init__(self, tensors: Sequence[Sharded], label: str, *, lone: bool) -> None:
         """A `lone` bucket borrows one tensor. Any other moves its tensors into one buffer."""
         first = tensors[0].shard
@@ -124,18 +127,18 @@ class Bucket:
             yield
             flat = pending.wait()
         if self._replicated or world.mesh.replicate > 1:
-            pending = world.all_reduce(flat, "data" if self._replicated else "replicate", tag)
+            pending = world.all_reduce(flat, "gradient" if self._replicated else "replicate", tag)
             yield
             flat = pending.wait()
         if self.tensors[0].shard.layout.cut is None:
             # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
             flat = world.broadcast(flat, "tensor", tag).wait()
-        ranks = world.mesh.size("data")
+        ranks = world.mesh.gradient_divisor
 
-        def averaged(at: object, flat: Tensor) -> list[Tensor]:
+        def averaged(at: MeshCoord, flat: Tensor) -> list[Tensor]:
             if ranks > 1:
                 flat.div_(ranks)
-            return self._packing.local_views(at, flat.to(local.device, local.dtype))  # type: ignore[arg-type]
+            return self._packing.local_views(at, flat.to(local.device, local.dtype))
 
         return list(world.each(averaged, flat))
 

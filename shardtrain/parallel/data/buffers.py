@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardtrain.comm.tags import NewBuffers
 from shardtrain.comm.world import Counts, World
 from shardtrain.init.starting import fill_other_tensors
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.sharded import Sharded
 
 _SHOWN = 5  # names in a message
@@ -112,11 +113,11 @@ def _kind(buffer: Tensor | None) -> Kind:
     return tuple(buffer.shape), buffer.dtype
 
 
-def _overwrite(at: object, buffers: list[Tensor], flat: Tensor) -> None:
+def _overwrite(at: MeshCoord, buffers: list[Tensor], flat: Tensor) -> None:
     for buffer, values in zip(
         buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True
     ):
-        if at != (0, 0, 0):
+        if any(at):
             # Through `.data`, as an earlier forward may have saved the buffer for its backward.
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(values.view(buffer.shape))

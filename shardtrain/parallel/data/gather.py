@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,13 +10,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardtrain import _torch
-from shardtrain.errors import ShardingError
+from shardtrain import _torch, trees
 from shardtrain.parallel.data.reading import Read
 from shardtrain.parallel.data.saving import saving_by_reference
 from shardtrain.tensor import loans
+from shardtrain.tensor.loans import ADDRESSES, LentAddress
 from shardtrain.tensor.registry import Args, Function, Kwargs, ours
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, unreachable
 
 # Under autocast these round their weights, on CPU and CUDA alike.
 _ROUNDING: set[Function] = {
@@ -29,25 +29,11 @@ _RANDOM_FILLS = {
     "normal_", "random_", "uniform_",
 }  # fmt: skip
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
-ADDRESSES = [
-    getattr(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name)
-]
 # Through what these return, memory is written with no version counted.
 _LENDING = {
     *ADDRESSES, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__,
     Tensor.__cuda_array_interface__.__get__,
 }  # fmt: skip
-
-
-class LentAddress(int):
-    """Keeps the memory at this address, and its loan, alive."""
-
-    read: Read
-
-    def __new__(cls, address: int, read: Read) -> Self:
-        self = super().__new__(cls, address)
-        self.read = read
-        return self
 
 
 class WeightView:
@@ -117,10 +103,7 @@ def call_gathered(
         kwargs = kwargs and reader.whole(kwargs)
     found = list(reader.reads.values())
     if not found:
-        raise ShardingError(
-            f"{_name(func)} got a sharded tensor in a container other than a list, tuple or dict."
-            " Pass it in one of those."
-        )
+        raise unreachable(func)
     if (lends := func in _LENDING) or loans.audits:
         for read in found if not sliced else ():
             loans.lend(read, address=lends)
@@ -159,7 +142,7 @@ def _unversioned_writes(func: Function) -> Callable[[Args, Kwargs], Any] | None:
 
 
 def _mark_written(arguments: Any, reads: list[Read]) -> None:
-    leaves, _ = _torch.tree_flatten(arguments)
+    leaves = list(trees.leaves(arguments, Tensor))
     for read in reads:
         if any(leaf is read.tensor or getattr(leaf, "read", None) is read for leaf in leaves):
             read.version = -1
@@ -176,7 +159,7 @@ def _check_not_recorded(read: Read) -> None:
         and node is not None
         and not isinstance(node, torch.autograd.function.BackwardCFunction)
     ):
-        read.group.visit, read.group.stale = None, True
+        read.group.recorded, read.group.stale = None, True
         raise RuntimeError(
             "a leaf Variable that requires grad is being used in an in-place operation."
         )
@@ -204,7 +187,7 @@ def _keep_aliases(result: Any, reads: list[Read]) -> Any:
     return result
 
 
-def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def call_below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """For calls from C++, which skip `__torch_function__`. Autograd has recorded them already."""
     if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
         return Sharded(args[0].shard)
@@ -213,14 +196,6 @@ def _below_autograd(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if any(isinstance(leaf, Sharded) for leaf in _torch.written_arguments(func, args, kwargs)):
         with torch.no_grad():
             return call_gathered(func, args, kwargs)
-    leaves, structure = _torch.tree_flatten((args, kwargs))
     with torch.no_grad():
-        leaves = [
-            Read(leaf).value.clone() if isinstance(leaf, Sharded) else leaf for leaf in leaves
-        ]
-    args, kwargs = _torch.tree_unflatten(leaves, structure)
+        args, kwargs = trees.mapped((args, kwargs), Sharded, lambda leaf: Read(leaf).value.clone())
     return func(*args, **kwargs)
-
-
-Sharded.gather_route = call_gathered
-Sharded.below_autograd = _below_autograd

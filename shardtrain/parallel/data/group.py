@@ -1,7 +1,7 @@
 """Sharded tensors that are made whole together, and the gathered copy while there is one."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,16 +9,16 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.world import Pending
 from shardtrain.parallel.data.bucket import Bucket, kind_of
+from shardtrain.parallel.data.unsharded import UnshardedParams
 from shardtrain.plan.layout import Flat
 from shardtrain.tensor import loans
-from shardtrain.tensor.shard import Slot
+from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
-
-if TYPE_CHECKING:
-    from shardtrain.parallel.data.autograd import Visit
 
 
 class ParamGroup:
+    """Owns the gathered copy of its tensors. A copy that is not `stale` equals the shards."""
+
     def __init__(self, name: str, tensors: Sequence[Sharded], *, lone: bool = False) -> None:
         """A unit's parameters, or else one `lone` tensor that is read outside of its unit."""
         self.name = name
@@ -36,15 +36,15 @@ class ParamGroup:
             self.tensors += members
         if not lone:
             for number, tensor in enumerate(self.tensors):
-                tensor.shard.slot = Slot(self, number)
+                tensor.shard.slot = GroupSlot(self, number)
         self.can_round = any(bucket.gather_dtype for bucket, _ in self.buckets)
         self._gathers: list[Pending[list[Tensor]]] | None = None
         self._slices: list[Tensor] | None = None
         self._rounded = False  # whether the copy is in the buckets' gather dtypes
         self.stale = False  # whether a shard was written since
-        self.visit: Visit | None = None
+        self.recorded: UnshardedParams | None = None
 
-        # Kept by the schedule.
+        # Kept by the scheduler.
         self.depth = 0  # forwards under way
         self.pins = 0  # `gathered` contexts
         self.wants_rounded = False
@@ -82,7 +82,7 @@ class ParamGroup:
         return self._slices is slices and not self.stale
 
     def reshard(self) -> None:
-        gathers, self._gathers, self._slices, self.visit = self._gathers, None, None, None
+        gathers, self._gathers, self._slices, self.recorded = self._gathers, None, None, None
         self.end_loans()
         for gather in gathers or ():
             if not self.tensors[0].shard.world.failed:
@@ -98,19 +98,41 @@ class ParamGroup:
         for bucket, numbers in self.buckets:
             if number in numbers:
                 bucket.tensors[number - numbers.start] = left_behind
-        self.visit = None
+        self.recorded = None
 
     def replaced(self, number: int, whole: Tensor | None) -> None:
-        """That tensor has a new shard, whose `whole` value spares a gather if it is at hand."""
         tensor, slices = self.tensors[number], self._slices
-        tensor.shard.slot = Slot(self, number)
+        tensor.shard.slot = GroupSlot(self, number)
         if whole is None or slices is None or tensor.shard.layout.cut or whole.is_inference():
             self.stale = True
         else:
             slices[number] = whole.detach().clone(memory_format=torch.contiguous_format)
-            if self.visit is not None:
-                self.visit.recorded.pop(number, None)
+            if self.recorded is not None:
+                self.recorded.weights.pop(number, None)
         next(bucket for bucket, numbers in self.buckets if number in numbers).unpack()
+
+
+class GroupSlot(NamedTuple):
+    """The `Slot` of a unit's parameter."""
+
+    group: ParamGroup
+    number: int
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.group.tensors[self.number] is tensor
+
+    def changed(self) -> None:
+        self.group.stale = True
+
+    def replaced(self, whole: Tensor | None) -> None:
+        self.group.replaced(self.number, whole)
+
+    def remove(self) -> None:
+        self.group.remove(self.number)
+
+
+def slot_of(shard: LocalShard) -> GroupSlot | None:
+    return cast("GroupSlot | None", shard.slot)
 
 
 def _start(tensor: Sharded) -> int:

@@ -22,6 +22,8 @@ Gradients = Sequence[Tensor | None]
 
 
 class _Place(NamedTuple):
+    """Of one slice in the joined tensor."""
+
     start: int
     numel: int
     shape: Shape
@@ -29,6 +31,8 @@ class _Place(NamedTuple):
 
 
 class Packing(ABC):
+    """One arrangement. It holds no tensors."""
+
     def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
         self.layouts = layouts
         self.shard_ranks = shard_ranks
@@ -172,7 +176,7 @@ class BoxPacking(Packing):
         start = 0
         for shard in range(self.shard_ranks):
             for number, layout in enumerate(self.layouts):
-                for box in layout.boxes(MeshCoord(0, shard, tensor_rank)):
+                for box in layout.boxes(MeshCoord(shard=shard, tensor=tensor_rank)):
                     yield number, box.index, start, box.sizes
                     start += box.numel
 

@@ -7,23 +7,14 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.autograd import stand_for, visit_of
-from shardtrain.parallel.data.group import ParamGroup
-from shardtrain.parallel.data.scheduler import UnshardScheduler
-from shardtrain.tensor import loans
+from shardtrain.parallel.data.autograd import record
+from shardtrain.parallel.data.group import GroupSlot, ParamGroup
+from shardtrain.parallel.data.scheduler import scheduler_of
+from shardtrain.tensor import loans, write_check
 from shardtrain.tensor.shard import LocalShard
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
 from shardtrain.tensor.slices import join_slices, take_slice
-from shardtrain.tensor.write_check import WriteCheck
-
-
-def is_inside_unit(shard: LocalShard) -> bool:
-    return shard.slot is not None and shard.world.attached(UnshardScheduler).is_inside(
-        shard.slot.group
-    )
-
-
-Sharded.is_inside_unit = is_inside_unit
+from shardtrain.tensor.stand_for import stand_for
 
 
 def gather_dtype(shard: LocalShard) -> torch.dtype | None:
@@ -39,35 +30,19 @@ def slice_from(group: ParamGroup, number: int, rounded_to: torch.dtype | None) -
 class Read:
     """`tensor` is for computing with. It is `value`, the gathered memory, or a view of it."""
 
-    __slots__ = (
-        "__weakref__",
-        "group",
-        "joined",
-        "number",
-        "rounded_to",
-        "shard",
-        "shard_version",
-        "slices",
-        "source",
-        "tensor",
-        "value",
-        "version",
-    )
-
     def __init__(self, source: Sharded, *, may_round: bool = False, sliced: bool = False) -> None:
         """With `sliced`, only this tensor rank's slice is read."""
         shard = source.shard
         self.source, self.shard, self.shard_version = source, shard, shard.version
         # This depends on the call alone, not on which copy is held, so a recompute does the same.
         self.rounded_to = _autocast_rounding(shard) if may_round else None
-        if is_inside_unit(shard):
-            assert shard.slot is not None
-            group, number = shard.slot
+        if shard.is_inside_unit:
+            group, number = cast(GroupSlot, shard.slot)
             if _torch.in_backward():
-                shard.world.attached(UnshardScheduler).enter_backward(group)
+                scheduler_of(shard).enter_backward(group)
         else:
             group, number = ParamGroup(shard.name, [source], lone=True), 0
-            shard.world.attached(UnshardScheduler).reduction.expect_strays()
+            scheduler_of(shard).reducer.expect_strays()
         self.group, self.number = group, number
         gathered, self.slices = slice_from(group, number, self.rounded_to), group.slices()
         cut = shard.layout.cut
@@ -102,21 +77,23 @@ class Read:
         if recording and value is None:  # a leaf that is not a parameter
             self.value = stand_for(self.value, source)
         self.version = self.value._version
-        self.tensor = self.value if shard.on_read is None else shard.on_read(self.value)
+        self.tensor = self.value if shard.style is None else shard.style.on_read(self.value)
+
+    @property
+    def joined_from(self) -> list[Tensor] | None:
+        return self.slices if self.joined and not self.group.lone else None
 
     def _recorded(self) -> Tensor:
-        visit = visit_of(self.group, self.slices)
-        if self.number not in visit.recorded:  # unfrozen or assigned since its unit was entered
-            self.group.visit = None
-            visit = visit_of(self.group, self.slices)
-        return visit.use(self.number)
+        if self.number not in record(self.group, self.slices).weights:
+            self.group.recorded = None  # unfrozen or assigned since its unit was entered
+        return record(self.group, self.slices).use(self.number)
 
     def refresh(self) -> None:
         """Bring the value up to date, for the sake of views of it that the user has kept."""
         if loans.by_shard:
             loans.settle([self.shard])
         # Whether anything was written through an address, a rank knows of its own elements only.
-        unsure = self.shard.address_was_lent and not is_inside_unit(self.shard)
+        unsure = self.shard.address_was_lent and not self.shard.is_inside_unit
         if unsure or self.shard_version != self.shard.version:
             self.shard_version = self.shard.version
             self.value.data.copy_(whole_value(Sharded(self.shard)))
@@ -129,10 +106,10 @@ class Read:
         if value.requires_grad and not self.source.requires_grad:
             self.source.lost_history = True
         if not random:
-            shard.world.attached(WriteCheck).note(shard.name, value)
+            write_check.note(shard.world, shard.name, value)
         # Ranks have their own seeds, and parts of different draws are not, say, orthogonal. Inside
         # a unit only random writes communicate, since ranks may use different weights there.
-        if random or not is_inside_unit(shard):
+        if random or not shard.is_inside_unit:
             data = value.data.to(shard.world.device)
             value.data.copy_(shard.world.broadcast(data, "world", f"writing {shard.name}").wait())
         still_good = self.group.holds(self.slices) and not self.joined
@@ -148,9 +125,3 @@ def _autocast_rounding(shard: LocalShard) -> torch.dtype | None:
         dtype and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
     )
     return dtype if rounds else None
-
-
-def whole_value(tensor: Sharded) -> Tensor:
-    """The exact whole value as a plain tensor, not to be written. Every rank must call this."""
-    with torch.no_grad():
-        return cast(Tensor, Read(tensor).value)

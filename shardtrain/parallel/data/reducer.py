@@ -5,7 +5,7 @@ rank's own gradient, and a parameter that no rank used keeps `grad` None.
 """
 
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,27 +15,37 @@ from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import Counts, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.write_check import WriteCheck
 
 
 class _Arrival(NamedTuple):
+    """A parameter's share in one reduction."""
+
     parameter: Sharded
     used_here: bool
 
 
 class GradReducer:
-    def __init__(self, world: World, groups: Mapping[int, ParamGroup]) -> None:
-        self.dtype = torch.float32
+    """Owns one model's gradients from this rank's backward until they are in `.grad`."""
+
+    def __init__(
+        self,
+        world: World,
+        groups: Mapping[int, ParamGroup],
+        dtype: torch.dtype,
+        exchange: StepExchange,
+    ) -> None:
+        self.dtype, self.exchange = dtype, exchange
         self.defer = False  # keep units' gradients on this rank until a later backward
-        self.when_complete: list[Callable[[], Any]] = []  # hooks that wait for `.grad`
+        self.when_complete: list[Callable[[], object]] = []  # hooks that wait for `.grad`
         self._world = world
         self._groups = groups
         self._waiting: dict[int, ParamGroup] = {}  # with gradients that are not on their way yet
         self._under_way: list[Generator[None, None, None]] = []
         self._arrivals: list[_Arrival] = []
         self._had_none: set[int] = set()
-        self._has_deferred = False
+        self.has_deferred = False
         self._strays_possible = True
         self._strays_seen = False
 
@@ -43,8 +53,8 @@ class GradReducer:
         """In the next backward, some rank's gradients may come around their unit."""
         self._strays_possible = True
 
-    def start_model(self, dtype: torch.dtype) -> None:
-        self.dtype, self._strays_possible, self._strays_seen = dtype, True, False
+    def start_run(self) -> None:
+        self._strays_possible, self._strays_seen = True, False
 
     def receive(self, group: ParamGroup, number: int, gradient: Tensor) -> None:
         """Take this rank's gradient of one slice."""
@@ -114,8 +124,6 @@ class GradReducer:
 
     def flush(self) -> None:
         """Reduce what has been deferred."""
-        if not self._has_deferred:
-            return
         defer, self.defer = self.defer, False
         try:
             self.finish()
@@ -124,9 +132,9 @@ class GradReducer:
 
     def finish(self) -> None:
         """Complete every `.grad`. All ranks call this at the end of a backward."""
-        self._world.attached(WriteCheck).check()
+        write_check.check(self._world)
         used = self._settle(sweep=not self.defer)
-        self._has_deferred = self.defer
+        self.has_deferred = self.defer
         self._strays_possible &= self.defer
         for parameter, _ in self._arrivals:
             if id(parameter) in self._had_none and id(parameter) not in used:
@@ -146,7 +154,7 @@ class GradReducer:
         own: Counts = {n: 1 for n, arrival in enumerate(arrivals) if not arrival.used_here}
         if sweep and self._waiting:
             own = {**own, "strays": 1}
-        exchange = self._world.attached(StepExchange).start(own, "finishing a backward")
+        exchange = self.exchange.start(own, "finishing a backward")
         while self._under_way:
             self._advance()
         # A stray that nothing announced leaves its rank alone in the next event, which is an error.

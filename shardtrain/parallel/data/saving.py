@@ -10,7 +10,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.parallel.data.reading import Read, slice_from
-from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.parallel.data.scheduler import scheduler_of
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.sharded import Sharded
 
@@ -30,6 +30,8 @@ def saving_by_reference(reads: Sequence[Read]) -> AbstractContextManager[Any]:
 
 
 class _Hooks(torch.autograd.graph.saved_tensors_hooks):
+    """In force during one function of weights."""
+
     def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
         def pack(tensor: Tensor) -> _Saved:
             with _torch.without_subclass_handlers():
@@ -73,6 +75,8 @@ class _SavedActivation:
 
 
 class _SavedWeight:
+    """Where backward finds a weight, or a view of one, again."""
+
     __slots__ = ("geometry", "group", "number", "rounded_to", "shard", "steps")
 
     def __init__(self, read: Read, tensor: Tensor) -> None:
@@ -91,7 +95,7 @@ class _SavedWeight:
             group, number = ParamGroup(shard.name, [Sharded(shard)], lone=True), 0
         scheduled = not group.lone and _torch.in_backward()
         if scheduled:
-            shard.world.attached(UnshardScheduler).enter_backward(group)
+            scheduler_of(shard).enter_backward(group)
         value = slice_from(group, number, self.rounded_to)
         if not scheduled:
             group.reshard()
@@ -103,6 +107,8 @@ class _SavedWeight:
 
 
 class _Geometry(NamedTuple):
+    """All that makes a view of a weight what it is."""
+
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int  # in bytes, from the weight's own start

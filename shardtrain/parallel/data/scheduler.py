@@ -3,25 +3,36 @@
 Every decision follows from events that the ranks have agreed on, so all ranks decide alike.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 
 from shardtrain import _torch
+from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.tags import Entering
 from shardtrain.comm.world import World
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.parallel.data.reducer import GradReducer
+from shardtrain.tensor.shard import LocalShard
 
 
 class UnshardScheduler:
-    def __init__(self, world: World) -> None:
+    """Owns which of one model's groups are gathered, and knows where forward and backward are.
+
+    Forwards and backwards may come in any order: a backward gathers whatever it does not find.
+    """
+
+    def __init__(self, world: World, reduce_dtype: torch.dtype, exchange: StepExchange) -> None:
         self.world = world
         self.groups: WeakValueDictionary[int, ParamGroup] = WeakValueDictionary()
-        self.reduction = GradReducer(world, self.groups)
+        self.reducer = GradReducer(world, self.groups, reduce_dtype, exchange)
+        self.after_forward: list[Callable[[], None]] = []  # the outermost one
+        with torch.inference_mode(False):  # a leaf from which each group's reduction hangs
+            self.anchor = torch.empty(0, device=world.device, requires_grad=True)
         self.running: list[ParamGroup] = []  # forwards under way, the outermost first
         self._suspended = False
         self._serials = count()
@@ -82,6 +93,8 @@ class UnshardScheduler:
         if not backward_follows:
             self._kept.clear()
         self._hold([], spare=[group, self._last] if backward_follows else [])
+        for call in self.after_forward:
+            call()
 
     def enter_backward(self, group: ParamGroup) -> None:
         self.open_backward()
@@ -106,26 +119,26 @@ class UnshardScheduler:
                 self._held.remove(group)
                 group.reshard()
         self.open_backward()
-        self.reduction.start(group)
+        self.reducer.start(group)
 
     def open_backward(self) -> None:
         # A backward inside this one, as reentrant checkpointing makes, ends with it.
         if not self._backward_open:
             self._backward_open = True
             if self._any_pinned() or not _torch.accumulates_everywhere():
-                self.reduction.expect_strays()
+                self.reducer.expect_strays()
             if self._last is not None:
                 self._kept.add(self._last)  # still whole, and next after the root's last layers
-            self._drop_visits()
+            self._forget_recordings()
             _torch.after_backward(self._close_backward)
 
     def _close_backward(self) -> None:
         self._backward_open = False
         self._entered.clear()
         self.release_idle()
-        self._drop_visits()
+        self._forget_recordings()
         with self.suspending(True):
-            self.reduction.finish()
+            self.reducer.finish()
 
     @contextmanager
     def suspending(self, on: bool) -> Iterator[None]:
@@ -136,9 +149,9 @@ class UnshardScheduler:
         finally:
             self._suspended = before
 
-    def _drop_visits(self) -> None:
+    def _forget_recordings(self) -> None:
         for group in self._held:
-            group.visit = None
+            group.recorded = None
 
     def release_idle(self) -> None:
         self._kept.clear()
@@ -150,11 +163,11 @@ class UnshardScheduler:
         if self._backward_open:
             self._backward_open = False
             self._entered.clear()
-            self.reduction.abandon()
+            self.reducer.abandon()
         self.release_idle()
 
     def pin(self, group: ParamGroup) -> None:
-        self.reduction.expect_strays()
+        self.reducer.expect_strays()
         group.pins += 1
         group.slices()  # waited for now, since the shards may be written before any read
         if group not in self._held:
@@ -182,6 +195,10 @@ class UnshardScheduler:
                 if next_group not in held:
                     held.append(next_group)
                 next_group.unshard()
+
+
+def scheduler_of(shard: LocalShard) -> UnshardScheduler:
+    return cast(UnshardScheduler, cast(Any, shard.owner).scheduler)  # a `DataParallel`'s
 
 
 def _outermost_first(group: ParamGroup) -> Iterator[ParamGroup]:

@@ -2,20 +2,17 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from shardtrain import _torch
-from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.autograd import visit_of
-from shardtrain.parallel.data.group import ParamGroup
-from shardtrain.parallel.data.scheduler import UnshardScheduler
-from shardtrain.parallel.tensor.region import TPRegion
+from shardtrain.parallel.data.autograd import record
+from shardtrain.parallel.data.group import ParamGroup, slot_of
+from shardtrain.parallel.data.scheduler import UnshardScheduler, scheduler_of
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
 
@@ -23,15 +20,22 @@ _SCRIPT_HOOK = "__prepare_scriptable__"
 
 
 class Unit:
+    """Owns the hooks that tell the scheduler when its modules run."""
+
     def __init__(
-        self, name: str, members: Iterable[str], world: World, *, keep: bool, exact: bool
+        self,
+        name: str,
+        members: Iterable[str],
+        scheduler: UnshardScheduler,
+        *,
+        keep: bool,
+        exact: bool,
     ) -> None:
         """`members` are parameter names in the plan. `exact` forbids gathering in low precision."""
         self.name = name
         self.modules: list[nn.Module] = []
         self._members = frozenset(members)
-        self._world = world
-        self._schedule = world.attached(UnshardScheduler)
+        self._scheduler = scheduler
         self._keep, self._exact = keep, exact
         self._group: ParamGroup | None = None
         self._copies = count(1)
@@ -45,7 +49,7 @@ class Unit:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
         """The copy finds its parameters when first used: not all have been copied yet."""
         name = f"copy {next(self._copies)} of {self.name}"
-        return Unit(name, self._members, self._world, keep=self._keep, exact=self._exact)
+        return Unit(name, self._members, self._scheduler, keep=self._keep, exact=self._exact)
 
     @property
     def group(self) -> ParamGroup:
@@ -63,29 +67,29 @@ class Unit:
                 self._group = ParamGroup(self.name, list(found.values()))
             self._group.keep_for_backward = self._keep
             self._group.can_round &= not self._exact
-            self._schedule.add(self._group)
+            self._scheduler.add(self._group)
         return self._group
 
     def enter(self) -> None:
         group = self.group
-        self._schedule.enter(group)
+        self._scheduler.enter(group)
         # Now, not at the first read, so that every rank's backward leaves units in one order.
         if torch.is_grad_enabled() and group.tensors:
-            visit_of(group, group.slices())
+            record(group, group.slices())
 
     def leave(self, output: Any = None, *, backward_follows: bool = False) -> Any:
-        group, schedule = self.group, self._schedule
-        if not schedule.running or schedule.running[-1] is not group:
+        group, scheduler = self.group, self._scheduler
+        if not scheduler.running or scheduler.running[-1] is not group:
             return output  # entering it failed
-        if group.depth == 1 and group.visit is not None and torch.is_grad_enabled():
-            output = group.visit.join(output)
-        schedule.leave(backward_follows=backward_follows)
-        if not schedule.running and not _torch.in_backward():
-            self._world.attached(TPRegion).close()
+        if group.depth == 1 and group.recorded is not None and torch.is_grad_enabled():
+            output = group.recorded.tie(output)
+        scheduler.leave(backward_follows=backward_follows)
         return output
 
 
 class _Hook:
+    """Ties one module to its unit, also in a deep copy."""
+
     def __init__(self, unit: Unit, module: nn.Module) -> None:
         self.unit, self.module = unit, module
         unit.modules.append(module)
@@ -132,8 +136,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
         for inner in module.modules()
         for hook in _hooks_of(inner._forward_pre_hooks).values()
     ]
-    groups = [unit.group for unit in units]
-    world = next((unit._world for unit in units), None)
+    groups = {unit.group: unit._scheduler for unit in units}
     for name, parameter in module.named_parameters():
         if isinstance(parameter, Sharded):
             shard = parameter.shard
@@ -142,17 +145,10 @@ def gathered(module: nn.Module) -> Iterator[None]:
                     f"{name} is a lookup table, which is never gathered. Pass gathered() a part of"
                     " the model without it, or run the same number of forwards on every rank."
                 )
-            if shard.slot is not None:
-                world = shard.world
-                groups.append(shard.slot.group)
-    pinned = []
-    try:
-        for group in dict.fromkeys(groups):
-            assert world is not None
-            world.attached(UnshardScheduler).pin(group)
-            pinned.append(group)
+            if slot := slot_of(shard):
+                groups[slot.group] = scheduler_of(shard)
+    with ExitStack() as stack:
+        for group, scheduler in groups.items():
+            scheduler.pin(group)
+            stack.callback(scheduler.unpin, group)
         yield
-    finally:
-        for group in pinned:
-            assert world is not None
-            world.attached(UnshardScheduler).unpin(group)

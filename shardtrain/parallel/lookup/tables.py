@@ -9,7 +9,6 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
@@ -38,6 +37,8 @@ def _look_up(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 class _Fetch(torch.autograd.Function):
+    """Forward: rows from their owners. Backward: their gradients back to the owners."""
+
     @staticmethod
     def forward(ctx: Any, table: Sharded, ids: Tensor) -> Tensor:
         shard = table.shard
@@ -65,8 +66,6 @@ class _Fetch(torch.autograd.Function):
                 " Remove `lookup` from its rule to use torch.autograd.grad on it."
             )
         world, tag = shard.world, f"returning the gradients of {shard.name}"
-        schedule = world.attached(UnshardScheduler)
-        schedule.open_backward()
         with torch.no_grad():
             rows = world.each(
                 lambda at, sent, *rest: _add_rows(sum(sent), *rest), sent, order, gradient
@@ -74,12 +73,12 @@ class _Fetch(torch.autograd.Function):
             rows = world.all_to_all(rows, "shard", tag, sent, received).wait()
             asked, rows = _from_all_replicas(world, asked, rows, tag)
             rows = world.broadcast(rows, "tensor", tag).wait()  # keeps peers equal to the bit
-            width, ranks = shard.layout.shape[1], world.mesh.size("data")
+            width, ranks = shard.layout.shape[1], world.mesh.gradient_divisor
 
             def averaged(at: MeshCoord, local: Tensor, asked: Tensor, rows: Tensor) -> Tensor:
                 return _add_rows(len(local) // width, asked, rows.view(-1, width) / ranks).view(-1)
 
-            schedule.reduction.arrived(ctx.table, world.each(averaged, shard.local, asked, rows))
+            shard.owner.add_gradient(ctx.table, world.each(averaged, shard.local, asked, rows))
         return None, None
 
 

@@ -1,28 +1,44 @@
 """`linear`, `addmm` and `embedding` on weights that are cut along the tensor axis."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardtrain.parallel.data.gather import call_gathered
+from shardtrain.comm.world import World
 from shardtrain.parallel.tensor.region import TPRegion
 from shardtrain.plan.mesh import MeshCoord
+from shardtrain.plan.plan import ParameterPlan
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
-from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.slices import copy_to_tp, join_slices, reduce_from_tp, take_slice
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def sum_gradient_in_region(shard: LocalShard) -> None:
-    """For `partial`: each peer applies the whole weight to its own heads only."""
-    world, name = shard.world, shard.name
-    region = world.attached(TPRegion)
-    shard.on_read = lambda weight: copy_to_tp(weight, world, name) if region.is_open else weight
+class TPStyle(NamedTuple):
+    """A weight that has a `parallel` rule."""
+
+    region: TPRegion
+    plan: ParameterPlan
+
+    def on_read(self, whole: Tensor) -> Tensor:
+        """Under `partial`, each peer applies the whole weight to its own heads only."""
+        is_partial = self.plan.style is not None and self.plan.style.kind == "partial"
+        if is_partial and self.region.is_open:
+            return copy_to_tp(whole, self.region.world, self.plan.name)
+        return whole
+
+
+def parallelize(parameters: Iterable[Sharded], world: World) -> TPRegion:
+    """Compute with these parameters as their rules say."""
+    region = TPRegion(world)
+    for parameter in parameters:
+        if (plan := parameter.shard.plan) is not None and plan.style is not None:
+            parameter.shard.style = TPStyle(region, plan)
+    return region
 
 
 def _is_cut(weight: Any) -> bool:
@@ -58,7 +74,8 @@ def _multiply(
     shard = weight.shard
     world, cut, name = shard.world, shard.layout.cut, shard.name
     assert cut is not None and shard.plan is not None and shard.plan.style is not None
-    style, region = shard.plan.style, world.attached(TPRegion)
+    style, region = shard.plan.style, cast(TPStyle, shard.style).region
+    call_gathered = shard.owner.call_gathered
     if isinstance(input, Sharded):
         input = input[...]
     if input.ndim > 2 and cut.length(0) != cut.length(-1):
@@ -97,6 +114,7 @@ def _embedding(func: Function, args: Args, kwargs: Kwargs) -> Any:
     ):
         return NotImplemented
     world, cut, name = weight.shard.world, weight.shard.layout.cut, weight.shard.name
+    call_gathered = weight.shard.owner.call_gathered
     if cut.dim == 1:
         return join_slices(call_gathered(func, args, kwargs, sliced=True), world, cut, -1, name)
     if any(len(spans) > 1 for spans in cut.spans):

@@ -15,8 +15,10 @@ from shardtrain.tensor.slices import copy_to_tp
 
 
 class TPRegion:
+    """Owns the shared random state while it is open, and puts it back when it closes."""
+
     def __init__(self, world: World) -> None:
-        self._world = world
+        self.world = world
         self._random_states: tuple[Any, Any] | None = None  # the shared one, and ours when new
         self._opened_by: Any = None
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
@@ -29,16 +31,16 @@ class TPRegion:
 
     def open(self) -> None:
         if not self.is_open:
-            shared = self._world.random_state()
+            shared = self.world.random_state()
             # Drawn from the shared generator, which activation checkpointing knows how to replay.
-            self._world.reseed(lambda at: int(_draw_seed()) + at.tensor)
-            self._random_states = shared, self._world.random_state()
+            self.world.reseed(lambda at: int(_draw_seed()) + at.tensor)
+            self._random_states = shared, self.world.random_state()
             self._opened_by = _torch.running_node()
 
     def close(self) -> None:
         if self.is_open:
             assert self._random_states is not None
-            world, (shared, new) = self._world, self._random_states
+            world, (shared, new) = self.world, self._random_states
             drew = any(world.split(world.each(_differ, new, world.random_state())))
             world.set_random_state(shared)
             if drew:
@@ -55,7 +57,7 @@ class TPRegion:
         for earlier, version, shared in self._inputs:
             if earlier is tensor and version == tensor._version:
                 return shared
-        shared = copy_to_tp(tensor, self._world, name)
+        shared = copy_to_tp(tensor, self.world, name)
         self._inputs.append((tensor, tensor._version, shared))
         return shared
 

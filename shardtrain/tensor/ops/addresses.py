@@ -2,15 +2,14 @@
 
 import ctypes
 from functools import total_ordering
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.gather import ADDRESSES, LentAddress, call_gathered
-from shardtrain.parallel.data.reading import is_inside_unit
 from shardtrain.tensor import loans
+from shardtrain.tensor.loans import ADDRESSES, LentAddress
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.shard import LocalShard
@@ -31,11 +30,11 @@ class Address:
         self._shard, self._offset = shard, offset
         self._key = _identity(shard) + offset
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return bool(self._key == getattr(other, "_key", other))
 
-    def __lt__(self, other: Any) -> bool:
-        return bool(self._key < getattr(other, "_key", other))
+    def __lt__(self, other: object) -> bool:
+        return bool(self._key < getattr(other, "_key", cast(int, other)))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -50,7 +49,7 @@ class Address:
 
     def __index__(self) -> int:
         with torch.no_grad():
-            whole = call_gathered(Tensor.data_ptr, (Sharded(self._shard),), {})
+            whole = self._shard.owner.call_gathered(Tensor.data_ptr, (Sharded(self._shard),), {})
         return int(whole) + self._offset
 
     @property
@@ -66,10 +65,10 @@ class _KeyedAddress(LentAddress):
 
     _key: int
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return bool(self._key == getattr(other, "_key", other))
 
-    def __ne__(self, other: Any) -> bool:
+    def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
@@ -79,11 +78,11 @@ class _KeyedAddress(LentAddress):
 @register(*ADDRESSES)
 def _address(func: Function, args: Args, kwargs: Kwargs) -> Any:
     shard = args[0].shard
-    if is_inside_unit(shard):
+    if shard.is_inside_unit:
         return NotImplemented
     if not loans.audits or not args[0].numel():
         return Address(shard)
-    whole = call_gathered(func, args, kwargs)  # every rank's optimizer takes the same steps
+    whole = shard.owner.call_gathered(func, args, kwargs)  # every rank's optimizer does the same
     address = _KeyedAddress(whole, whole.read)
     address._key = _identity(shard)
     return address

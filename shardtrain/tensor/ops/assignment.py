@@ -8,27 +8,18 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.tags import LoneRead
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.data.reading import is_inside_unit, whole_value
-from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.plan.layout import Layout, Replicated
 from shardtrain.tensor.ops.names import functions, getters, setters
 from shardtrain.tensor.ops.shardwise import note_source
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.shard import LocalShard, local_part
-from shardtrain.tensor.sharded import Sharded
-
-
-def _complete_gradient(tensor: Sharded) -> None:
-    """Whoever reads or clears `.grad` means the gradients that `defer_reduce` holds back too."""
-    slot = tensor.shard.slot
-    if slot is not None and slot.group.deferred and not _torch.in_backward():
-        tensor.shard.world.attached(UnshardScheduler).reduction.flush()
+from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 @register(*getters("grad _grad"))
 def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor: Sharded = args[0]
-    _complete_gradient(tensor)
+    tensor.shard.owner.complete_gradients()
     if tensor.is_parameter or tensor.sharded_grad is not None:
         return tensor.sharded_grad
     # As under DDP, only parameters' gradients are averaged.
@@ -42,7 +33,7 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
     if not isinstance(tensor, Sharded):
         tensor.grad = whole_value(args[1]).clone()
         return
-    _complete_gradient(tensor)
+    tensor.shard.owner.complete_gradients()
     if gradient is not None:
         if gradient.dtype != tensor.dtype:
             raise RuntimeError(
@@ -74,14 +65,14 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
         return
     if new.slot is not None:  # one shard cannot lie in two units' buffers
         new = new.like(new.local.clone())
-    new.name, new.plan, new.on_read = old.name, old.plan, old.on_read
+    new.take_role_of(old)
     if (new.local.dtype, new.local.device) != (old.local.dtype, old.local.device):
         with _torch.without_subclass_handlers():
             tensor.data = Sharded(new)
     tensor.shard, slot, old.slot = new, old.slot, None
     if slot is not None:
-        if slot.group.tensors[slot.number] is tensor:
-            slot.group.replaced(slot.number, None if isinstance(value, Sharded) else value)
+        if slot.holds(tensor):
+            slot.replaced(None if isinstance(value, Sharded) else value)
         else:  # only an alias of the parameter was assigned to
             old.slot = slot
 
@@ -97,7 +88,7 @@ def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _resize(tensor: Sharded, value: Tensor) -> None:
     """It is whole on every rank, with rank 0's values, until a Trainer plans the model anew."""
     old, world = tensor.shard, tensor.shard.world
-    if is_inside_unit(old):
+    if old.is_inside_unit:
         raise ShardingError(
             f"The shape of {old.name} cannot change while it is gathered. Assign to its .data"
             " outside any forward, step or gathered(), such as between two fits."
@@ -106,9 +97,9 @@ def _resize(tensor: Sharded, value: Tensor) -> None:
     layout = Layout(shape=tuple(whole.shape), placement=Replicated())
     local = local_part(whole.to(world.device), layout, world)
     local = world.broadcast(local, "world", LoneRead(f"resizing {old.name}")).wait()
-    new = LocalShard(local, layout, world, old.name)
-    if old.slot is not None and old.slot.group.tensors[old.slot.number] is tensor:
-        old.slot.group.remove(old.slot.number)
+    new = LocalShard(local, layout, old.owner, old.parameter_name)
+    if old.slot is not None and old.slot.holds(tensor):
+        old.slot.remove()
     with _torch.without_subclass_handlers():
         tensor.data = Sharded(new)
     tensor.shard, tensor.sharded_grad = new, None

@@ -9,12 +9,11 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 from shardtrain import _torch
-from shardtrain.parallel.data.autograd import stand_for
-from shardtrain.parallel.data.reading import is_inside_unit, whole_value
 from shardtrain.tensor import node_hooks
 from shardtrain.tensor.ops.properties import stand_in
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
+from shardtrain.tensor.stand_for import stand_for
 
 
 def _edge(tensor: Any) -> Any:
@@ -59,7 +58,7 @@ def _backward(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _own_view(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """`p.view_as(p).grad_fn.next_functions` is how torch and others find p's AccumulateGrad."""
     tensor = args[0]
-    if len(args) != 2 or args[1] is not tensor or is_inside_unit(tensor.shard):
+    if len(args) != 2 or args[1] is not tensor or tensor.shard.is_inside_unit:
         return NotImplemented
     if not (torch.is_grad_enabled() and tensor.requires_grad):
         return NotImplemented

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.parallel.data.reading import is_inside_unit
 from shardtrain.tensor.ops import properties
 from shardtrain.tensor.ops.names import functions, getters
 from shardtrain.tensor.ops.shardwise import register_shardwise
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
+
+_CASTS = "to type type_as cpu cuda float double half bfloat16 int long bool contiguous"
 
 
 @register(*getters("data"), *functions("detach"))
@@ -67,28 +68,14 @@ def _register_cast(func: Function) -> None:
     )
 
 
-for _name in [
-    "to",
-    "type",
-    "type_as",
-    "cpu",
-    "cuda",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "int",
-    "long",
-    "bool",
-    "contiguous",
-]:
-    _register_cast(getattr(Tensor, _name))
+for _func in (getattr(Tensor, name) for name in _CASTS.split()):
+    _register_cast(_func)
 
 
 @register(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like)
 def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """Sharded, as optimizer state should be, except for use beside gathered values."""
-    if not args or not isinstance(args[0], Sharded) or is_inside_unit(args[0].shard):
+    if not args or not isinstance(args[0], Sharded) or args[0].shard.is_inside_unit:
         return NotImplemented
     options = {
         key: value for key, value in kwargs.items() if key not in ("memory_format", "requires_grad")
@@ -108,8 +95,7 @@ def _deepcopy(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
 
 def copy_of(shard: LocalShard) -> LocalShard:
     """The same values and the same way of computing, in memory of its own."""
-    copy = LocalShard(
-        shard.local.clone(), shard.layout, shard.world, f"a copy of {shard.name}", shard.plan
-    )
-    copy.on_read = shard.on_read
+    copy = shard.like(shard.local.clone())
+    copy.take_role_of(shard)
+    copy.name = f"a copy of {shard.name}"
     return copy

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.tags import LoneRead
-from shardtrain.parallel.data.reading import is_inside_unit, whole_value
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import stays_sharded
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
-from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 class _Reducer(NamedTuple):
@@ -145,7 +144,7 @@ def _compare(func: Function, args: Args, kwargs: Kwargs) -> Any:
     named = [options.pop(key) for key in ("input", "other") if key in options]
     first, second, *rest = (*args, *named)
     shards = [tensor.shard for tensor in (first, second) if isinstance(tensor, Sharded)]
-    if all(map(is_inside_unit, shards)):
+    if all(shard.is_inside_unit for shard in shards):
         return NotImplemented
     world = shards[0].world
     if len(shards) == 2 and shards[0].matches(shards[1]):

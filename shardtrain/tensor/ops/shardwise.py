@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.parallel.data.reading import is_inside_unit, whole_value
+from shardtrain.tensor import write_check
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.shard import LocalShard, local_part
-from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.write_check import WriteCheck
+from shardtrain.tensor.sharded import Sharded, whole_value
 
 _MARK = "_shardtrain_replicated"
 
@@ -78,7 +77,7 @@ def shared_shard(operands: list[Any], writes: bool) -> LocalShard | None:
                 "a leaf Variable that requires grad is being used in an in-place operation."
             )
         # Writing the gathered copy too spares gathering the unit again.
-        in_use = all(is_inside_unit(tensor.shard) for tensor in sharded)
+        in_use = all(tensor.shard.is_inside_unit for tensor in sharded)
         return None if in_use and not _torch.in_backward() else shard
     if not stays_sharded(tensors):
         return None
@@ -91,7 +90,7 @@ def shared_shard(operands: list[Any], writes: bool) -> LocalShard | None:
 def stays_sharded(tensors: list[Tensor]) -> bool:
     """False for what autograd records, and inside a unit, where reads give the gathered value."""
     return not records_gradient(tensors) and not any(
-        isinstance(tensor, Sharded) and is_inside_unit(tensor.shard) for tensor in tensors
+        isinstance(tensor, Sharded) and tensor.shard.is_inside_unit for tensor in tensors
     )
 
 
@@ -120,7 +119,7 @@ def finish_write(operands: list[Any]) -> None:
 def note_source(shard: LocalShard, source: Tensor) -> None:
     """Scalars are taken on trust: checking the clipping factor would stall the GPU every step."""
     if source.ndim and not hasattr(source, _MARK):
-        shard.world.attached(WriteCheck).note(shard.name, source)
+        write_check.note(shard.world, shard.name, source)
 
 
 def _local(tensor: Tensor, shard: LocalShard) -> Tensor:
