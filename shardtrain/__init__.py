@@ -7,6 +7,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.init import deferred_init
 from shardtrain.parallel.data.units import gathered
 from shardtrain.strategy.ema import ShardedEMA
+from shardtrain.strategy.registration import register as _register
 from shardtrain.strategy.strategy import ShardedStrategy
 from shardtrain.tensor.ops.shardwise import replicated
 from shardtrain.tensor.registry import sharded_op
@@ -23,3 +24,5 @@ __all__ = [
     "replicated",
     "sharded_op",
 ]
+
+_register()

@@ -14,7 +14,8 @@ from typing import Any
 from shardtrain import _torch
 from shardtrain.comm import tags
 
-_FRAMEWORKS = {"shardtrain", "torch", "lightning", "lightning_utilities"}
+_TRAINERS = {"lightning", "pytorch_lightning"}
+_FRAMEWORKS = {"shardtrain", "torch", *_TRAINERS, "lightning_fabric", "lightning_utilities"}
 _PAIRWISE = re.compile("send|recv|monitored")
 _INSTALLED = (get_path("purelib"), get_path("platlib"))
 # Where a rank is, and the event at which it parted from the others.
@@ -92,7 +93,7 @@ def _place(thread: int) -> str:
     library = None
     for frame, line in _stack(thread):
         package, code = _module(frame).partition(".")[0], frame.f_code
-        if package == "lightning" and code.co_name == "_run":
+        if package in _TRAINERS and code.co_name == "_run":
             break  # the line that called the Trainer would say nothing
         if package in _FRAMEWORKS or package in sys.stdlib_module_names:
             continue

@@ -20,7 +20,7 @@ from lightning.fabric.utilities.load import _move_state_into as move_state_into
 from lightning.fabric.wrappers import _FabricModule as FabricModule
 from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
 from lightning.fabric.wrappers import _unwrap_objects as unwrap_objects
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging, weight_averaging
 from lightning.pytorch.core import saving
 from lightning.pytorch.loggers import Logger
@@ -117,6 +117,7 @@ metrics = Attribute[dict[str, dict[str, Tensor]]](Trainer, "_logger_connector.me
 metric_reductions = Attribute[dict[str, object]](Metric, "_reductions")
 
 # Callbacks
+callbacks = Attribute[list[Callback]](Trainer, "callbacks")  # public, but not declared
 attach_model_callbacks = Method[None](Trainer, "_callback_connector._attach_model_callbacks")
 average_model = Attribute[nn.Module | None](WeightAveraging, "_average_model")
 averaging_sees_override = Method[bool](weight_averaging, "is_overridden")

@@ -1,43 +1,51 @@
 """What Lightning's checkpoint callbacks do by themselves, sent through the strategy for one run."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
 from shardtrain.checkpoint import find
+from shardtrain.comm.world import World
+from shardtrain.patching import patched
+from shardtrain.strategy import internals
+from shardtrain.strategy.packages import instances, is_a
+
+Pending = Callable[[], Mapping[str, bool]]
 
 
-def attach(trainer: pl.Trainer) -> None:
-    for callback in callbacks(trainer):
-        vars(callback).update(_link_checkpoint=_link, file_exists=partial(_exists, callback))
-    for saver in _saving_on_exception(trainer):
-        vars(saver)["on_exception"] = partial(_if_all_ranks_stop, saver)
-
-
-def detach(trainer: pl.Trainer) -> None:
-    for callback in (*callbacks(trainer), *_saving_on_exception(trainer)):
-        for name in ("_link_checkpoint", "file_exists", "on_exception"):
-            vars(callback).pop(name, None)
+@contextmanager
+def redirected(
+    trainer: pl.Trainer, world: World, link: Callable[[str, str], None], pending: Pending
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for callback in callbacks(trainer):
+            # Lightning removes the old link first, and would not wait for a save in the background.
+            stack.enter_context(
+                internals.link_checkpoint.patched(callback, lambda _, *paths: link(*paths))
+            )
+            exists = partial(_exists, callback.file_exists, pending)
+            stack.enter_context(patched(callback, "file_exists", exists))
+        for saver in trainer.checkpoint_callbacks:
+            if is_a(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", False):
+                save = partial(_if_all_ranks_stop, saver.on_exception, world)
+                stack.enter_context(patched(saver, "on_exception", save))
+        yield
 
 
 def callbacks(trainer: pl.Trainer) -> list[ModelCheckpoint]:
-    return [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)]
+    return instances(trainer.checkpoint_callbacks, ModelCheckpoint)
 
 
 def newest(trainer: pl.Trainer) -> str | None:
     """What `ckpt_path="last"` means: of the callbacks' checkpoints, the last that can resume."""
-    urls = [
-        one.ckpt_path
-        for one in trainer.checkpoint_callbacks
-        if isinstance(one, OnExceptionCheckpoint)
-    ]
+    urls = [one.ckpt_path for one in instances(trainer.checkpoint_callbacks, OnExceptionCheckpoint)]
     for callback in callbacks(trainer):
-        folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)  # type: ignore[attr-defined]
+        folder = internals.checkpoint_folder(callback, trainer)
         found = find.checkpoints_in(folder, callback.FILE_EXTENSION)
         lasts = [name for name in found if re.match(callback.CHECKPOINT_NAME_LAST, name)]
         urls += [found[name] for name in lasts]
@@ -47,33 +55,20 @@ def newest(trainer: pl.Trainer) -> str | None:
     return find.newest_of(urls)
 
 
-def _saving_on_exception(trainer: pl.Trainer) -> list[Any]:
-    return [
-        callback
-        for callback in trainer.checkpoint_callbacks
-        if isinstance(callback, OnExceptionCheckpoint)
-        or getattr(callback, "save_on_exception", False)
-    ]
-
-
-def _if_all_ranks_stop(callback: Any, trainer: Any, module: Any, exception: BaseException) -> None:
+def _if_all_ranks_stop(
+    save: Callable[..., None], world: World, trainer: object, module: object, error: BaseException
+) -> None:
     """A save needs every rank. To try with fewer would hide the exception behind another."""
-    world = trainer.strategy.world
-    world.abandon(exception)
+    world.abandon(error)
     if world.failed:
         rank_zero_warn("Nothing is saved on this exception: not all ranks stopped at one point.")
     else:
-        save: Callable[..., None] = type(callback).on_exception
-        save(callback, trainer, module, exception)
+        save(trainer, module, error)
 
 
-def _link(trainer: Any, filepath: str, linkpath: str) -> None:
-    """Lightning removes the old link first, and would not wait for a save in the background."""
-    trainer.strategy.link_checkpoint(filepath, linkpath)
-
-
-def _exists(callback: ModelCheckpoint, filepath: str, trainer: Any) -> bool:
+def _exists(
+    exists: Callable[..., bool], pending: Pending, filepath: str, trainer: pl.Trainer
+) -> bool:
     """A name is taken from the moment its save begins."""
-    pending = trainer.strategy.pending_checkpoints()
-    on_disk = type(callback).file_exists(callback, filepath, trainer)
-    return bool(trainer.strategy.broadcast(pending.get(filepath, on_disk))) if pending else on_disk
+    expected, on_disk = pending(), exists(filepath, trainer)
+    return trainer.strategy.broadcast(expected.get(filepath, on_disk)) if expected else on_disk

@@ -68,8 +68,8 @@ def adapt(strategy: ParallelStrategy, value: object) -> None:
 
     That part wraps optimizers and checks the module's type, each with its own package's classes.
     """
-    kind = vars(type(strategy)).get("_unadapted", type(strategy))
-    strategy.__class__ = kind if package_of(value) is pl else _adapted(kind)
+    if matching(ParallelStrategy, value) not in type(strategy).__mro__:
+        strategy.__class__ = _adapted(type(strategy))
 
 
 @cache
@@ -78,7 +78,7 @@ def _adapted(kind: type) -> type:
     base = type(
         "ParallelStrategy", (cast(type, _standalone(ParallelStrategy)), ParallelStrategy), {}
     )
-    return type(kind.__name__, (kind, base), {"_unadapted": kind, "__module__": kind.__module__})
+    return type(kind.__name__, (kind, base), {"__module__": kind.__module__})
 
 
 @cache

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
 from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
@@ -18,7 +19,7 @@ from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy import launcher
+from shardtrain.strategy import launcher, packages
 from shardtrain.strategy.collectives import gather_over_data, reduce_over_data
 
 T = TypeVar("T")
@@ -76,6 +77,11 @@ class MeshStrategy(ParallelStrategy):
             self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
         for holder in (rank_zero_only, fabric_rank_zero_only):
             vars(holder)["rank"] = self.global_rank
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        packages.adapt(self, model)
+        super().connect(model)
 
     @override
     def _configure_launcher(self) -> None:

@@ -5,12 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,9 +17,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import Counts
-from shardtrain.patching import patched
-from shardtrain.strategy.checkpoints import CheckpointingStrategy
+from shardtrain.strategy import internals, packages
 
+Handler = Callable[[int, FrameType | None], object] | int | None
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _SIGNALS = [signal.SIGTERM, *_WARNINGS]
 
@@ -37,7 +36,7 @@ class SaveOnSignal(Callback):
         self._received: set[int] = set()
         self._agreed: list[signal.Signals] | None = None  # by this step's exchange
         self._step = 0
-        self._displaced: dict[int, Any] = {}
+        self._displaced: dict[int, Handler] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Early, so that dataloader workers inherit a handler: Slurm signals them too.
@@ -51,7 +50,7 @@ class SaveOnSignal(Callback):
         self._listen([signal.SIGTERM])
         self._step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if trainer.global_step == self._step:  # accumulated gradients are not in a checkpoint
             return
         self._step = trainer.global_step
@@ -64,12 +63,12 @@ class SaveOnSignal(Callback):
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._displaced = {}
 
-    def _listen(self, numbers: list[signal.Signals]) -> dict[int, Any]:
+    def _listen(self, numbers: list[signal.Signals]) -> dict[int, Handler]:
         if threading.current_thread() is not threading.main_thread():
             return {}
-        return {number: signal.signal(number, self._note) for number in numbers}
+        return {number: signal.signal(number, self.note) for number in numbers}
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def note(self, number: int, frame: FrameType | None) -> None:
         self._received.add(number)
 
     def _received_by_any(self, trainer: Trainer) -> signal.Signals | None:
@@ -88,38 +87,38 @@ class SaveOnSignal(Callback):
         self._agreed = [number for number in _SIGNALS if totals.get(number.name)]
 
     def _stop(self, trainer: Trainer, received: signal.Signals) -> None:
-        path = self.path or trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+        path = self.path or internals.slurm_checkpoint_path(trainer, trainer.default_root_dir)
         path = trainer.strategy.broadcast(path)
         trainer.save_checkpoint(path)
-        if isinstance(trainer.strategy, CheckpointingStrategy):
+        if hasattr(trainer.strategy, "finish_saving"):
             trainer.strategy.finish_saving()
         # The loop would log this step only after the callbacks.
-        trainer._logger_connector.on_batch_end()
-        trainer._logger_connector.update_train_step_metrics()
+        internals.end_logged_batch(trainer)
+        internals.log_step(trainer)
         for logger in trainer.loggers:
             logger.finalize("finished")
         if trainer.is_global_zero:
             _tell(f"Stopped by {received.name} after step {self._step}. Checkpoint: {path}")
-            if getattr(
-                getattr(trainer.strategy, "cluster_environment", None), "auto_requeue", True
-            ):
+            cluster = getattr(trainer.strategy, "cluster_environment", None)
+            if getattr(cluster, "auto_requeue", True):
                 _requeue(received)
         trainer.strategy.barrier()  # a launcher ends the other ranks as soon as one exits
-        raise SIGTERMException(128 + received)
+        raise packages.matching(SIGTERMException, trainer)(128 + received)
 
 
 @contextmanager
-def attached(trainer: Any, exchange: StepExchange) -> Iterator[None]:
+def attached(trainer: Trainer, exchange: StepExchange) -> Iterator[None]:
     """Make sure that `fit` saves on a signal, unless its ranks are only simulated."""
     if dist.is_initialized() and dist.get_backend() == "fake":
         yield
         return
-    if not any(isinstance(other, SaveOnSignal) for other in trainer.callbacks):
-        trainer.callbacks.append(SaveOnSignal())
-    saver = next(other for other in trainer.callbacks if isinstance(other, SaveOnSignal))
+    callbacks = internals.callbacks.get(trainer)
+    saver = next((one for one in callbacks if isinstance(one, SaveOnSignal)), None)
+    if saver is None:
+        callbacks.append(saver := SaveOnSignal())
     exchange.participants.append(saver)
     # Lightning's handler is in place until training starts, and would make a collective.
-    with patched(trainer._signal_connector, "_sigterm_notifier_fn", saver._note):
+    with internals.note_sigterm.patched(trainer, saver.note):
         yield
 
 

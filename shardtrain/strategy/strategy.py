@@ -1,14 +1,14 @@
 """`ShardedStrategy`: where Lightning's loops meet the sharded model."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from os import PathLike
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -16,18 +16,31 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from shardtrain.checkpoint import optimizers
 from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.engine.engine import Engine, shard_model
+from shardtrain.errors import ShardingError
 from shardtrain.init import deferred_init
 from shardtrain.init.starting import refuse_unfilled
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.plan import Plan
-from shardtrain.strategy import averaging, loaders, own_collectives, peers, signals
-from shardtrain.strategy import lightning_io as lightning_io  # takes effect when imported
-from shardtrain.strategy.checkpoints import CheckpointingStrategy
-from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
+from shardtrain.strategy import (
+    averaging,
+    data_position,
+    internals,
+    loaders,
+    metrics,
+    model_checkpoint,
+    own_collectives,
+    packages,
+    signals,
+)
+from shardtrain.strategy.batch_sync import BatchSync, seed_workers_by_data_rank
+from shardtrain.strategy.checkpointer import Checkpoint, Checkpointer
+from shardtrain.strategy.ranks import MeshStrategy
 
+Path = str | os.PathLike[str]
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _UNVERIFIED = (
     "Only numbers can verify `parallel` rules: check them with dry_run=true or shardtrain.dry_run."
@@ -44,7 +57,7 @@ class NoLoss:
         return None
 
 
-class ShardedStrategy(CheckpointingStrategy):
+class ShardedStrategy(MeshStrategy):
     """Trains an unchanged LightningModule with its parameters sharded, to DDP's numbers.
 
     Args:
@@ -59,7 +72,7 @@ class ShardedStrategy(CheckpointingStrategy):
 
     def __init__(
         self,
-        sharding: Mapping[str, Any] | str | PathLike[str] | None = None,
+        sharding: Mapping[str, Any] | Path | None = None,
         *,
         async_save: bool = False,
         save_trainable_only: bool = False,
@@ -67,13 +80,12 @@ class ShardedStrategy(CheckpointingStrategy):
         process_group_backend: str | None = None,
     ) -> None:
         super().__init__(load_config(sharding), timeout, process_group_backend)
-        self._async_save = async_save
-        self._save_trainable_only = save_trainable_only
+        self._checkpointer = Checkpointer(self, async_save, save_trainable_only)
         self._engine: Engine | None = None
         self._layers_synced: pl.LightningModule | None = None
         self._training_loaders = loaders.TrainingLoaders()
         self._evaluation = loaders.Evaluation()
-        self._peers: peers.TensorPeers | None = None
+        self._batch_sync: BatchSync | None = None
         self._averaging = averaging.PostponedSetups()
         self._for_this_run = ExitStack()
 
@@ -95,9 +107,9 @@ class ShardedStrategy(CheckpointingStrategy):
     def setup_environment(self) -> None:
         self._for_this_run.close()  # Lightning skips `teardown` if a callback fails in a failure
         super().setup_environment()
-        trainer: Any = self._module.trainer
-        self._for_this_run.enter_context(own_collectives.replaced(trainer, self.world))
-        self._for_this_run.enter_context(self._averaging.collecting(trainer.callbacks))
+        trainer, enter = self._module.trainer, self._for_this_run.enter_context
+        enter(own_collectives.replaced(trainer, self.world))
+        enter(self._averaging.collecting(internals.callbacks.get(trainer)))
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -105,32 +117,38 @@ class ShardedStrategy(CheckpointingStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        world, enter = self.world, self._for_this_run.enter_context
         self._shard(trainer)
         self._training_loaders = loaders.TrainingLoaders()
-        self._for_this_run.enter_context(self._evaluation.watching_streams(module, self.world))
-        peers.count_samples_once([module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
-        self._for_this_run.enter_context(self.engine.run(training=fitting))
+        enter(self._evaluation.watching_streams(module, world))
+        enter(metrics.counting_samples_once([module, *internals.callbacks.get(trainer)], world))
+        enter(self.engine.run(training=fitting))
         if self.mesh.tensor > 1:
-            self._peers = peers.TensorPeers(self.world, self.engine.exchange)
+            self._batch_sync = BatchSync(world, self.engine.exchange)
             rank_zero_info(_UNVERIFIED)
         if fitting:
             self.setup_optimizers(trainer)
-            self._for_this_run.enter_context(signals.attached(trainer, self.engine.exchange))
+            enter(signals.attached(trainer, self.engine.exchange))
         self.setup_precision_plugin()
-        self._start_checkpointing(trainer)
+        enter(self._checkpointer.run(trainer))
+        enter(
+            model_checkpoint.redirected(
+                trainer, world, self.link_checkpoint, self.pending_checkpoints
+            )
+        )
 
-    @override
     def _shard(self, trainer: pl.Trainer) -> None:
         """Loading a checkpoint calls this too, before `setup` does."""
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
-        if fitting and self._layer_sync is not None and self._layers_synced is not module:
-            self._layer_sync.apply(module)  # once: it replaces the layers each time
+        layer_sync = internals.layer_sync.get(trainer)
+        if fitting and layer_sync is not None and self._layers_synced is not module:
+            layer_sync.apply(module)  # once: it replaces the layers each time
             self._layers_synced = module
         self.precision_plugin.convert_module(module)
         autocast_dtype = AUTOCAST_DTYPES.get(self.precision_plugin.precision)
         plan = make_plan(module, self.config, self.mesh, autocast_dtype=autocast_dtype)
         self._engine = shard_model(module, plan, self.world)
-        self._note_initial_weights()
+        self._checkpointer.note_initial_weights()
         self._averaging.run()
 
     @override
@@ -154,21 +172,22 @@ class ShardedStrategy(CheckpointingStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        peers.seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
-        if self._module.trainer.training:
-            return super().process_dataloader(dataloader)
-        return loaders.even_if_empty(dataloader, self.world)
+        seed_workers_by_data_rank(dataloader, self.distributed_sampler_kwargs["rank"])
+        if not self._module.trainer.training:
+            return loaders.even_if_empty(dataloader, self.world)
+        data_position.watch(dataloader)
+        return dataloader
 
     @override
     def batch_to_device(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        if self._peers is not None:
-            self._peers.start_batch(batch, training=self._module.trainer.training)
+        self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> object:
+        if self._batch_sync is not None:
+            self._batch_sync.start_batch(batch, training=self._module.trainer.training)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
-    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+    def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         self._training_loaders.check_equal_lengths(self._module.trainer, self.world)
         self.engine.begin_step()
         with self._step(backward_follows=True):
@@ -179,17 +198,17 @@ class ShardedStrategy(CheckpointingStrategy):
         return output
 
     @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+    def validation_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._step():
             return super().validation_step(*args, **kwargs)
 
     @override
-    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+    def test_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._step():
             return super().test_step(*args, **kwargs)
 
     @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, *args: object, **kwargs: object) -> object:
         with self._step():
             return super().predict_step(*args, **kwargs)
 
@@ -205,7 +224,7 @@ class ShardedStrategy(CheckpointingStrategy):
 
     @override
     def backward(
-        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
     ) -> Tensor:
         return super().backward(
             self.engine.before_backward(closure_loss), optimizer, *args, **kwargs
@@ -216,19 +235,23 @@ class ShardedStrategy(CheckpointingStrategy):
         return self.engine.accumulating()
 
     @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        super().save_checkpoint(without_sharded_hyperparameters(checkpoint), *args, **kwargs)
+    def on_train_start(self) -> None:
+        self._checkpointer.begin_training()
+
+    @override
+    def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
+        self._checkpointer.check_on_saving()
 
     @override
     def on_train_end(self) -> None:
-        super().on_train_end()
+        self._checkpointer.end_training()
         self.engine.end_training()
 
     def _start_evaluation(self) -> None:
         self.world.begin_step("starting to evaluate")
         self.engine.share_buffers()
         if self.config.options.broadcast_buffers:
-            averaging.share_buffers(self._module.trainer.callbacks, self.world)  # type: ignore[attr-defined]
+            averaging.share_buffers(internals.callbacks.get(self._module.trainer), self.world)
         self._evaluation.start(self._module, self.world, self.config.options.gather_for_eval)
 
     def _end_evaluation(self) -> None:
@@ -237,6 +260,63 @@ class ShardedStrategy(CheckpointingStrategy):
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> Checkpoint:
+        if packages.is_a(optimizer, LightningOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizers.by_name(optimizer, self._module)
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, filepath: Path, storage_options: object = None
+    ) -> None:
+        if storage_options is not None:
+            raise ShardingError(
+                "save_checkpoint: storage_options are not supported. Put a filesystem's settings"
+                " into the URL, or into fsspec's config."
+            )
+        if self._world is None:
+            raise ShardingError(
+                "save_checkpoint needs the ranks to be up. Call it during or after fit, validate,"
+                " test or predict."
+            )
+        self._checkpointer.save(checkpoint, os.fspath(filepath))
+
+    def finish_saving(self) -> None:
+        """Wait until every checkpoint is on the disk. Every rank must call this."""
+        self._checkpointer.finish_saving()
+
+    def pending_checkpoints(self) -> Mapping[str, bool]:
+        """For each path that is yet to be written or removed, whether it will then exist."""
+        return self._checkpointer.pending
+
+    def link_checkpoint(self, filepath: str, linkpath: str) -> None:
+        self._checkpointer.link(filepath, linkpath)
+
+    @override
+    def remove_checkpoint(self, filepath: Path) -> None:
+        self._checkpointer.remove(os.fspath(filepath))
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: Path, weights_only: bool | None = None
+    ) -> Checkpoint:
+        """Shards early, to load in Lightning's usual order. With `restore_checkpoint_after_setup`,
+        it would drop `weights_only`, and callbacks would get their state after `on_fit_start`.
+        """
+        self.finish_saving()
+        self._shard(self._module.trainer)
+        return self._checkpointer.load(os.fspath(checkpoint_path), weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._checkpointer.load_weights(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizers.restore(optimizer, state, self._module, self.world)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -257,7 +337,4 @@ class ShardedStrategy(CheckpointingStrategy):
         self.precision_plugin.teardown()
         if self._world is None or not self._world.failed:
             self.accelerator.teardown()  # which waits for the device
-        self._stop_checkpointing()
-
-
-StrategyRegistry.register("sharded", ShardedStrategy, "Parameters as ShardedTensors", override=True)
+        self._checkpointer.teardown()

@@ -17,7 +17,7 @@ from shardtrain import ShardedStrategy, ShardingError
 from tests.cli.support import started
 from tests.models import Stack, squared, vectors
 from tests.ranks import expect_a_stuck_collective, on_cpu_ranks
-from tests.strategy.test_peers import Stream
+from tests.strategy.test_batch_sync import Stream
 from tests.training import Task, batches, quiet_trainer
 
 

@@ -1,7 +1,7 @@
 """DDP's meaning, written out plainly: whole weights, gradients averaged, rank 0's buffers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardtrain.dryrun.numerics.values import of_every_rank
 from shardtrain.init import deferred_init, is_deferred, materialize
 from shardtrain.init.starting import fill_other_tensors
 from shardtrain.plan.config import ShardingConfig
-from shardtrain.strategy import peers
+from shardtrain.strategy import internals, metrics
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import NoLoss
 
@@ -29,6 +29,7 @@ class Unsharded(MeshStrategy):
         self._watched: set[Tensor] = set()
         self._due = self._accumulating = False
         self._buffers_may_differ = True
+        self._for_this_run = ExitStack()
 
     @property
     def _module(self) -> Any:
@@ -52,7 +53,8 @@ class Unsharded(MeshStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
-        peers.count_samples_once([self._module, *trainer.callbacks], self.mesh.tensor)  # type: ignore[attr-defined]
+        holders = [self._module, *internals.callbacks.get(trainer)]
+        self._for_this_run.enter_context(metrics.counting_samples_once(holders, self.world))
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +84,7 @@ class Unsharded(MeshStrategy):
 
     @override
     def teardown(self) -> None:
+        self._for_this_run.close()
         if self._world is not None:
             self._world.guard(False)
 

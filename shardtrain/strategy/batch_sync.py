@@ -1,37 +1,47 @@
-"""Keeps tensor peers acting as one data rank: one batch, one random stream, one count."""
+"""Keeps the ranks of a tensor group acting as one data rank: one batch, one random stream."""
 
 import os
-import random
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning_utilities import apply_to_collection
-from torch import Tensor, nn
-from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
+from torch import Tensor
+from torch.utils.data import DataLoader
 
+from shardtrain import generators, trees
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.tags import NewShapes
 from shardtrain.comm.world import Counts, World
 from shardtrain.errors import ShardingError
 
+_COMPARED = (Tensor, np.ndarray, str, bytes, int, float)
 
-class TensorPeers:
-    """Owns the random state that the peers last had in common. Every batch starts from one state.
 
-    A steady training step needs no exchange for that. Each peer sees for itself that nothing has
+@dataclass(eq=False)
+class _Others:
+    """The generators beside torch's, which simulated ranks share."""
+
+    python: generators.State
+    numpy: generators.State
+
+
+_RandomState = tuple[generators.State, _Others]
+
+
+class BatchSync:
+    """Owns the random state that a tensor group last had in common, from which each batch starts.
+
+    A steady training step needs no exchange for that. Each rank sees for itself that nothing has
     been drawn since the last step, and the step's own exchange shows that all had the same batch.
     """
 
     def __init__(self, world: World, exchange: StepExchange) -> None:
         self._world, self._exchange = world, exchange
-        self._shapes: list[Any] | None = None  # of the last training batch
+        self._shapes: list[object] | None = None  # of the last training batch
         self._batches = 0  # a digest of those that have not been compared
         self._rewound = False
         # Simulated ranks cannot decide apart, and their exchanges cost nothing.
@@ -39,14 +49,11 @@ class TensorPeers:
         self._adopt(world.broadcast_object(self._state(), "sharing random generators", 0, "tensor"))
         exchange.participants.append(self)
 
-    def start_batch(self, batch: Any, *, training: bool) -> None:
+    def start_batch(self, batch: object, *, training: bool) -> None:
         """Called before the batch moves to the device, so that the host need not wait for it."""
         world = self._world
         self._exchange.settle()
-        leaves: list[Any] = []
-        apply_to_collection(
-            batch, (Tensor, np.ndarray, str, bytes, int, float), leaves.append, allow_frozen=True
-        )
+        leaves: list[object] = list(trees.leaves(batch, _COMPARED, trees.records))
         own = world.each(_digest, leaves), self._state()
         if self._always_meet or not training:
             self._compare(world.gather_objects(own, "comparing batches", "tensor"))
@@ -58,18 +65,18 @@ class TensorPeers:
             world.agree("starting a batch of the last one's shapes", "tensor")
             self._start_steadily(own)
 
-    def _start_steadily(self, own: tuple[int, Any]) -> None:
+    def _start_steadily(self, own: tuple[int, _RandomState]) -> None:
         digest, state = own
         drew = _digest_of_state(None, state) != _digest_of_state(None, self._common)
         if found := self._world.gather_if_all_ask(own if drew else None, "tensor"):
             self._compare(found)
             return
         self._batches = hash((self._batches, digest))
-        if drew:  # and a peer that did not has gone ahead already
+        if drew:  # and a rank that did not has gone ahead already
             self._adopt(self._common)
             self._rewound = True
 
-    def _compare(self, found: list[Any]) -> None:
+    def _compare(self, found: list[tuple[int, _RandomState]]) -> None:
         world, digests = self._world, [digest for digest, _ in found]
         if any(world.split(world.each(lambda at, digests: len(set(digests)) > 1, digests))):
             raise ShardingError(NewShapes.cure)
@@ -87,28 +94,19 @@ class TensorPeers:
     def settle(self, totals: Counts) -> None:
         if totals.get("batches"):
             raise ShardingError(NewShapes.cure)
-        # Peers that draw apart must meet, or one would be rewound to the same numbers every time.
+        # Ranks that draw apart must meet, or one would be rewound to the same numbers every time.
         self._always_meet |= bool(totals.get("generators") or totals.get("rewound"))
 
-    def _state(self) -> tuple[Any, "_Others"]:
-        return self._world.random_state(), _Others(random.getstate(), np.random.get_state())
+    def _state(self) -> _RandomState:
+        return self._world.random_state(), _Others(*generators.states_of(generators.BESIDE_TORCH))
 
-    def _adopt(self, state: tuple[Any, "_Others"]) -> None:
+    def _adopt(self, state: _RandomState) -> None:
         self._common = torch_state, others = state
         self._world.set_random_state(torch_state)
-        random.setstate(others.python)
-        np.random.set_state(others.numpy)
+        generators.set_states(generators.BESIDE_TORCH, (others.python, others.numpy))
 
 
-@dataclass(eq=False)
-class _Others:
-    """The generators beside torch's, which simulated ranks share."""
-
-    python: Any
-    numpy: Any
-
-
-def _digest_of_state(at: object, state: tuple[Any, _Others]) -> int:
+def _digest_of_state(at: object, state: _RandomState) -> int:
     torch_state, others = state
     _, keys, *rest = others.numpy
     return _digest(at, [*torch_state, hash(others.python[1]), others.python[2], keys, rest])
@@ -128,28 +126,7 @@ def _digest(at: object, leaves: list[Any]) -> int:
     return digest
 
 
-def seed_workers_by_data_rank(loader: Any, data_rank: int) -> None:
+def seed_workers_by_data_rank(loader: object, data_rank: int) -> None:
     """`seed_everything(workers=True)` would seed them by the global rank."""
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", 0) is None:
-        loader.worker_init_fn = partial(pl_worker_init_function, rank=data_rank)
-
-
-def count_samples_once(holders: Iterable[Any], tensor_size: int) -> None:
-    """Make these modules' and callbacks' torchmetrics listen to one peer of each set."""
-    modules = [
-        value
-        for holder in holders
-        for value in (holder, *vars(holder).values())
-        if isinstance(value, nn.Module)
-    ]
-    for metric in (inner for module in modules for inner in module.modules()):
-        if isinstance(metric, Metric) and metric.process_group is None:
-            ours = getattr(metric.dist_sync_fn, "func", None) is _from_first_peers
-            if ours or metric.dist_sync_fn is None:
-                metric.dist_sync_fn = (
-                    partial(_from_first_peers, tensor_size) if tensor_size > 1 else None
-                )
-
-
-def _from_first_peers(tensor_size: int, tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return gather_all_tensors(tensor, group)[::tensor_size]
+        cast(DataLoader, loader).worker_init_fn = partial(pl_worker_init_function, rank=data_rank)

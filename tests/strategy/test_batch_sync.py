@@ -86,6 +86,52 @@ def test_peers_get_one_batch_and_each_sample_counts_once(ranks, dataset, workers
     assert set(counts) == {(8, 8)} and set(data_ranks) == {2}
 
 
+class Measured(Task):
+    """Has metrics with each kind of state, and computes none of them."""
+
+    def __init__(self):
+        super().__init__(Stack(), squared)
+        self.sum, self.max = torchmetrics.SumMetric(), torchmetrics.MaxMetric()
+        self.cat, self.own = torchmetrics.CatMetric(), torchmetrics.SumMetric(sync_on_compute=False)
+        self.curve = torchmetrics.classification.MulticlassAveragePrecision(6)  # integers, and 2-D
+        self.stacked = torchmetrics.PearsonCorrCoef()
+
+    def measure(self, batch):
+        for metric in (self.sum, self.max, self.cat, self.own):
+            metric.update(batch[:, 0])
+        self.curve.update(batch.softmax(1), batch.roll(1, 0).argmax(1))
+        self.stacked.update(batch[:, 0], batch[:, 1])
+
+    def test_step(self, batch):
+        self.measure(batch)
+
+
+def metrics_count_samples_once(runs):
+    module, expected, own = Measured(), Measured(), Measured()
+    for _ in range(runs):
+        quiet_trainer(SHARDING).test(
+            module, batches(vectors, 3, dist.get_rank() // 2), verbose=False
+        )
+        for data_rank in range(2):
+            for batch in batches(vectors, 3, data_rank):
+                expected.measure(batch)
+        for batch in batches(vectors, 3, dist.get_rank() // 2):
+            own.measure(batch)
+    for name in ("sum", "max", "cat", "curve", "stacked", "own"):
+        metric, reference = getattr(module, name), getattr(own if name == "own" else expected, name)
+        reference.sync_on_compute = reference._to_sync = False
+        found, wanted = (one.compute().cpu().flatten().sort().values for one in (metric, reference))
+        torch.testing.assert_close(found, wanted, msg=lambda text, name=name: f"{name}: {text}")
+    assert all(
+        getattr(module, name).dist_sync_fn is None for name in ("sum", "max", "cat", "curve")
+    )
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_metrics_are_their_own_again_after_a_run_and_count_each_sample_once(ranks, runs):
+    ranks(4, metrics_count_samples_once, runs)
+
+
 def different_batches_are_refused():
     with pytest.raises(ShardingError, match="peers got different batches"):
         train(Recorder, vectors, SHARDING)
