@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,8 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 default_store = dist.distributed_c10d._get_default_store
 
+Operator: TypeAlias = torch._ops.OpOverload
+
 _NOTHING = nullcontext()
 custom_sharded_ops = _CUSTOM_SHARDED_OPS
 without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
@@ -46,6 +48,7 @@ unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_
 flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 will_run = torch._C._will_engine_execute_node
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+trunc_normal = torch.nn.init._no_grad_trunc_normal_
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
@@ -94,6 +97,10 @@ def order_of(node: Any) -> int:
 
 
 def called_from_initialiser() -> bool:
+    """Only the stack tells: most of `nn.init` has no dispatch, and is imported by name.
+
+    It may only skip a check, never choose a result.
+    """
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals is vars(torch.nn.init) for frame, _ in islice(frames, 12))
 
@@ -236,12 +243,9 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     ]
 
 
-def pending_trunc_normal() -> dict[str, Any] | None:
-    """The arguments of `nn.init.trunc_normal_`, if that is what called our caller."""
-    frame = sys._getframe(2)
-    if frame.f_code is not torch.nn.init._no_grad_trunc_normal_.__code__:
-        return None
-    return {name: frame.f_locals[name] for name in ("mean", "std", "a", "b", "generator")}
+def replace_trunc_normal(function: Callable[..., Tensor]) -> None:
+    """`nn.init.trunc_normal_` looks this up at each call, however it was imported itself."""
+    torch.nn.init._no_grad_trunc_normal_ = function
 
 
 def is_faking() -> bool:

@@ -1,7 +1,7 @@
 """Build a model without its weights, and make any one of them later.
 
-`tensor` records what constructors do, `history` is that record, and `replay` runs the part of it
-that one tensor depends on.
+`routing` and `recording` note what constructors do to a `tensor`, `history` is that record, and
+`replay` runs the part of it that one tensor depends on.
 """
 
 from shardtrain.init.context import deferred_init

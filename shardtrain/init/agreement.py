@@ -2,15 +2,15 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from shardtrain.comm.world import World
 from shardtrain.init.constants import Constant
-from shardtrain.init.history import Step, Storage, View, steps_behind
-from shardtrain.init.replay import plainly, substitute
+from shardtrain.init.history import OPERANDS, Step, Storage, View, steps_behind
+from shardtrain.init.replay import plainly
 from shardtrain.init.tensor import waits
+from shardtrain.trees import mapped
 
 
 def adopt_first_ranks_draws(tensors: Sequence[Tensor], world: World) -> list[bool]:
@@ -37,12 +37,12 @@ def _history(tensor: Tensor) -> tuple[bytes | None, list[Step]]:
         return None, []
     numbers: dict[Storage, int] = {}
 
-    def describe(arg: View | Constant) -> Any:
+    def describe(arg: View | Constant) -> object:
         if isinstance(arg, Constant):
             return arg.describe()
         return numbers.setdefault(arg.storage, len(numbers)), *arg[1:]
 
     steps = steps_behind(tensor.place.storage)
     calls = [(s.func.__name__, s.args, s.kwargs, s.results, s.default_dtype) for s in steps]
-    text = repr(substitute((calls, tensor.place), (View, Constant), describe))
+    text = repr(mapped((calls, tensor.place), OPERANDS, describe))
     return hashlib.sha256(text.encode()).digest(), steps

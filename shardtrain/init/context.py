@@ -1,16 +1,17 @@
 """The block in which construction is recorded."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardtrain._torch import TorchDispatchMode
+from shardtrain._torch import Operator, TorchDispatchMode
 from shardtrain.init.draws import Draws
+from shardtrain.init.history import Arguments, Keywords, View
+from shardtrain.init.recording import place_of, record_trunc_normal
 from shardtrain.init.routing import route
 from shardtrain.init.tensor import DeferredTensor
 
@@ -43,22 +44,35 @@ def deferred_init() -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
+    """One block. Its storages keep it alive, and it owns their random numbers."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._draws = Draws()
+        self.draws = Draws()
+        record_trunc_normal(self)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard takes seconds to import
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return route(func, args, kwargs or {}, self._draws)
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
+        return route(func, args, kwargs or {}, self)
+
+    def dispatch_later(self, func: Operator, args: Arguments, kwargs: Keywords) -> object:
+        return route(func, args, kwargs, None)
+
+    def place_of(self, tensor: Tensor) -> View:
+        return place_of(tensor, self)
 
 
 class _DataAssignments(TorchFunctionMode):
     """`real.data = deferred` is no operation that the recorder sees, and needs real memory."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func == _SET_DATA and not isinstance(args[0], DeferredTensor):
             args = (args[0], args[1].realize() if isinstance(args[1], DeferredTensor) else args[1])
         return func(*args, **(kwargs or {}))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from shardtrain import _torch
+from shardtrain import _torch, generators
 
 Draw = bytes | int  # the generator's whole state, or a seed
 
@@ -51,8 +51,7 @@ def as_first_rank() -> Iterator[None]:
 def drawing_from(draw: Draw) -> Iterator[None]:
     """Borrow the global generator: not every random operation accepts another."""
     generator = torch.default_generator
-    saved = generator.get_state()
-    try:
+    with generators.restored([generator]):
         if isinstance(draw, bytes):
             generator.set_state(torch.frombuffer(bytearray(draw), dtype=torch.uint8))
         else:
@@ -61,5 +60,3 @@ def drawing_from(draw: Draw) -> Iterator[None]:
             generator.manual_seed(draw)
             torch.rand(draw >> 32, device="cpu", dtype=torch.float32)
         yield
-    finally:
-        generator.set_state(saved)

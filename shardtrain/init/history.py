@@ -7,12 +7,17 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from shardtrain._torch import Operator
+from shardtrain.init.constants import Constant
 from shardtrain.init.draws import Draw, Draws
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 _clock = count()
 
@@ -22,13 +27,23 @@ def now() -> int:
     return next(_clock)
 
 
+class Recorder(Protocol):
+    """A `deferred_init()` block, which goes on recording for its tensors after it has ended."""
+
+    draws: Draws
+
+    def dispatch_later(self, func: Operator, args: Arguments, kwargs: Keywords) -> object: ...
+
+    def place_of(self, tensor: Tensor) -> "View": ...
+
+
 @dataclass(eq=False)
 class Storage:
     """Memory that does not exist yet. What no step writes reads as zeros."""
 
     meta: torch.UntypedStorage
     device: torch.device  # where an ordinary build would have put it
-    draws: Draws
+    recorder: Recorder
     born_in_context: bool
     is_weight: bool = False
     writes: list["Step"] = field(default_factory=list, repr=False)
@@ -64,14 +79,17 @@ class View(NamedTuple):
         return elements * self.dtype.itemsize == self.storage.meta.nbytes()
 
 
+OPERANDS: tuple[type[View | Constant], ...] = (View, Constant)
+
+
 @dataclass(eq=False, kw_only=True)
 class Step:
-    """One operation. Its tensor arguments are `View`s and `Constant`s."""
+    """One operation, with `OPERANDS` in place of its tensor arguments."""
 
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    reads: list[Storage]  # those it writes too, unless it overwrites all of one
+    func: Callable[..., object]
+    args: Arguments
+    kwargs: Keywords = field(default_factory=dict)
+    reads: list[Storage] = field(default_factory=list)  # those it writes too, unless all of one
     results: list[View | None]  # None where the result is an argument or no tensor
     draw: Draw | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)

@@ -1,23 +1,23 @@
 """Write one operation into the history of the tensors that it creates or changes."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtrain._torch import returns_its_argument
+from shardtrain import _torch
+from shardtrain._torch import Operator
 from shardtrain.errors import ShardingError
 from shardtrain.init.constants import Constant
 from shardtrain.init.draws import Draw, Draws, as_first_rank
-from shardtrain.init.history import Step, Storage, View
-from shardtrain.init.replay import plainly, show_bytes, substitute, tensors_in
+from shardtrain.init.history import Arguments, Keywords, Recorder, Step, Storage, View
+from shardtrain.init.replay import plainly, show_bytes
 from shardtrain.init.tensor import CPU, DeferredTensor, materialize, waits
+from shardtrain.trees import Tree, leaves, mapped
 
 aten = torch.ops.aten
 META = torch.device("meta")
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
 
 # They overwrite their first argument without reading it.
 FILLS = {aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.random_, aten.copy_}
@@ -28,6 +28,7 @@ LIKES = {
     *(aten.rand_like, aten.randn_like, aten.new_empty, aten.new_empty_strided),
     *(aten.new_zeros, aten.new_ones, aten.new_full),
 }
+_alive: set[int] = set()  # ids of recorders
 
 
 def meta_of(tensor: Tensor) -> Tensor:
@@ -37,63 +38,80 @@ def meta_of(tensor: Tensor) -> Tensor:
 
 
 def record(
-    func: Any,
+    func: Operator,
     args: Arguments,
     kwargs: Keywords,
     *,
-    metas: Any,
+    metas: Tree,
     written: list[DeferredTensor],
-    context: Draws | None,
-) -> Any:
+    context: Recorder | None,
+) -> object:
     """Record an operation whose results on meta tensors are `metas`; return deferred ones."""
-    inputs = [tensor.place.storage for tensor in tensors_in((args, kwargs)) if waits(tensor)]
-    draws = context or inputs[0].draws
+    inputs = [tensor.place.storage for tensor in leaves((args, kwargs), Tensor) if waits(tensor)]
+    recorder = context or inputs[0].recorder
     device = _result_device(args, kwargs)
     known = {id(storage.meta): storage for storage in inputs}
     places: list[View] = []
-    for meta in tensors_in(metas):
+    for meta in leaves(metas, Tensor):
         memory = meta.untyped_storage()
-        storage = known.setdefault(id(memory), Storage(memory, device, draws, context is not None))
+        storage = known.setdefault(id(memory), Storage(memory, device, recorder, bool(context)))
         places.append(View.like(meta, storage))
 
     created = [None if place.storage in inputs else place for place in places]
     changed = [] if torch.Tag.inplace_view in func.tags else [t.place.storage for t in written]
     if (any(created) or changed) and func.overloadpacket not in _EMPTIES:
-        numel = sum(meta.numel() for meta in tensors_in(metas))
-        _append(_step(func, args, kwargs, created, draws, numel), changed)
+        numel = sum(meta.numel() for meta in leaves(metas, Tensor))
+        _append(_step(func, args, kwargs, created, recorder.draws, numel), changed)
 
-    if not returns_its_argument(func):
+    if not _torch.returns_its_argument(func):
         outputs = iter([DeferredTensor(place) for place in places])
-        return substitute(metas, Tensor, lambda _: next(outputs))
+        return mapped(metas, Tensor, lambda _: next(outputs))
     for tensor, place in zip(written, places, strict=False):
         if place != tensor.place:  # t_, resize_, set_ and out= may change its shape
             tensor.move_to(place)
     return written[0] if isinstance(metas, Tensor) else tuple(written)
 
 
-def record_fill(tensor: DeferredTensor, fill: Callable[..., Any], kwargs: Keywords) -> None:
-    """Record a Python function that overwrites a tensor with random numbers, as one step."""
+def record_trunc_normal(recorder: Recorder) -> None:
+    """Wrap `nn.init.trunc_normal_`, for as long as the tensors of any recorder are alive."""
+    _alive.add(id(recorder))
+    _torch.replace_trunc_normal(_trunc_normal)
+    weakref.finalize(recorder, _release, id(recorder))
+
+
+def _release(recorder_id: int) -> None:
+    _alive.remove(recorder_id)
+    if not _alive:
+        _torch.replace_trunc_normal(_torch.trunc_normal)
+
+
+def _trunc_normal(
+    tensor: Tensor, *numbers: float, generator: torch.Generator | None = None
+) -> Tensor:
+    """As one step: it loops until it likes the values, so its inside would compute each weight."""
+    fill: Callable[..., Tensor] = _torch.trunc_normal
+    if not waits(tensor):
+        return fill(tensor, *numbers, generator=generator)
     place = tensor.place
     with plainly(), as_first_rank():
-        draw = _draw(place.storage.draws, tensor.numel(), kwargs)
+        draw = _draw(place.storage.recorder.draws, tensor.numel(), generator)
         if isinstance(draw, bytes):
-            fill(_scratch(tensor, CPU), **kwargs)
+            fill(_scratch(tensor, CPU), *numbers, generator=generator)
     reads = [] if place.fills_storage else [place.storage]
-    kwargs = {**kwargs, "generator": None}
-    step = Step(func=fill, args=(place,), kwargs=kwargs, reads=reads, results=[None], draw=draw)
+    step = Step(func=fill, args=(place, *numbers), reads=reads, results=[None], draw=draw)
     _append(step, [place.storage])
+    return tensor
 
 
-def record_file(raw: Tensor, file: str, context: Draws) -> DeferredTensor:
+def record_file(raw: Tensor, file: str, context: Recorder) -> DeferredTensor:
     """The bytes of a mapped file, deferred so that casts and writes cost no memory either."""
     meta = meta_of(raw)
     place = View.like(meta, Storage(meta.untyped_storage(), CPU, context, True))
-    args = (Constant(raw, file=file),)
-    _append(Step(func=show_bytes, args=args, kwargs={}, reads=[], results=[place]), [])
+    _append(Step(func=show_bytes, args=(Constant(raw, file=file),), results=[place]), [])
     return DeferredTensor(place)
 
 
-def place_of(tensor: Tensor, draws: Draws) -> View:
+def place_of(tensor: Tensor, recorder: Recorder) -> View:
     """Where a tensor's value lies, after recording it if it is real."""
     if isinstance(tensor, DeferredTensor):
         return tensor.place
@@ -104,23 +122,19 @@ def place_of(tensor: Tensor, draws: Draws) -> View:
         )
     with plainly():
         meta = torch.empty_like(tensor, device=META)
-        place = View.like(meta, Storage(meta.untyped_storage(), tensor.device, draws, False))
-        args = (Constant(tensor),)
-    _append(Step(func=aten.clone.default, args=args, kwargs={}, reads=[], results=[place]), [])
+        place = View.like(meta, Storage(meta.untyped_storage(), tensor.device, recorder, False))
+        _append(Step(func=aten.clone.default, args=(Constant(tensor),), results=[place]), [])
     return place
 
 
 def _result_device(args: Arguments, kwargs: Keywords) -> torch.device:
-    devices: list[torch.device] = []
-    substitute((args, kwargs), torch.device, devices.append)
-    devices += [tensor.device for tensor in tensors_in((args, kwargs)) if tensor.ndim]
-    devices += [tensor.device for tensor in tensors_in((args, kwargs))]
-    device = devices[0] if devices else CPU
+    tensors = sorted(leaves((args, kwargs), Tensor), key=lambda tensor: not tensor.ndim)
+    device = next(leaves((args, kwargs), torch.device), tensors[0].device if tensors else CPU)
     return device if device == CPU else torch.empty(0, device=device).device  # adds its index
 
 
 def _step(
-    func: Any,
+    func: Operator,
     args: Arguments,
     kwargs: Keywords,
     created: list[View | None],
@@ -130,17 +144,17 @@ def _step(
     kind = func.overloadpacket
     if kind in LIKES:
         args, kwargs = (meta_of(args[0]), *args[1:]), {**kwargs, "device": CPU}
-    args, kwargs = substitute((args, kwargs), torch.device, lambda _: CPU)
+    args, kwargs = mapped((args, kwargs), torch.device, lambda _: CPU)
     draw = None
     if torch.Tag.nondeterministic_seeded in func.tags:
-        draw = _draw(draws, numel, {"args": args, **kwargs})
+        draw = _draw(draws, numel, (args, kwargs))
         if isinstance(draw, bytes):
             _rehearse(func, args, kwargs)
-        args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
+        args, kwargs = mapped((args, kwargs), torch.Generator, lambda _: None)
     overwrites = kind in FILLS and args[0].place.fills_storage
-    read = tensors_in((args[1:] if overwrites else args, kwargs))
+    read = leaves((args[1:] if overwrites else args, kwargs), Tensor)
     reads = [tensor.place.storage for tensor in read if waits(tensor)]
-    args, kwargs = substitute((args, kwargs), Tensor, _kept)
+    args, kwargs = mapped((args, kwargs), Tensor, _kept)
     return Step(func=func, args=args, kwargs=kwargs, reads=reads, results=created, draw=draw)
 
 
@@ -155,16 +169,14 @@ def _kept(tensor: Tensor) -> View | Constant | Tensor:
     return tensor if tensor.is_meta else Constant(_value(tensor))
 
 
-def _draw(draws: Draws, numel: int, arguments: Keywords) -> Draw:
-    given: list[torch.Generator] = []
-    substitute(arguments, torch.Generator, given.append)
-    return draws.next(numel, given[0] if given else torch.default_generator)
+def _draw(draws: Draws, numel: int, arguments: Tree) -> Draw:
+    return draws.next(numel, next(leaves(arguments, torch.Generator), torch.default_generator))
 
 
-def _rehearse(func: Any, args: Arguments, kwargs: Keywords) -> None:
+def _rehearse(func: Operator, args: Arguments, kwargs: Keywords) -> None:
     """Move the generator on as the operation would, and drop the result."""
     first = (_scratch(args[0], CPU),) if func.overloadpacket in FILLS else ()
-    rest, kwargs = substitute((args[len(first) :], kwargs), Tensor, _value)
+    rest, kwargs = mapped((args[len(first) :], kwargs), Tensor, _value)
     func(*first, *rest, **kwargs)
 
 

@@ -1,9 +1,8 @@
 """Run the recorded steps that one tensor depends on. Always on the CPU, so that one seed gives one
 model on any hardware."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,8 @@ from torch import Tensor
 from shardtrain._torch import without_modes
 from shardtrain.init.constants import Constant
 from shardtrain.init.draws import drawing_from
-from shardtrain.init.history import Step, Storage, View, last_write, now, steps_behind
+from shardtrain.init.history import OPERANDS, Step, Storage, View, last_write, now, steps_behind
+from shardtrain.trees import leaves, mapped
 
 aten = torch.ops.aten
 Memory = dict[Storage, torch.UntypedStorage]
@@ -24,23 +24,6 @@ def plainly() -> Iterator[None]:
     """Out of reach of whatever the caller is inside: recording, simulation, a default device."""
     with without_modes(), torch.no_grad():
         yield
-
-
-def substitute(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """Replace every instance of `kind` among an operation's arguments or results."""
-    if isinstance(value, kind):
-        return replace(value)
-    if isinstance(value, dict):
-        return {name: substitute(item, kind, replace) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(substitute(item, kind, replace) for item in value)
-    return value
-
-
-def tensors_in(value: Any) -> list[Any]:
-    found: list[Tensor] = []
-    substitute(value, Tensor, found.append)
-    return found
 
 
 def contents(storage: Storage) -> torch.UntypedStorage:
@@ -89,10 +72,10 @@ def _run(step: Step, memory: Memory, wanted: Container[Storage]) -> None:
     def real(arg: View | Constant) -> Tensor:
         return arg.value if isinstance(arg, Constant) else arg.over(_allocated(arg.storage, memory))
 
-    args, kwargs = substitute((step.args, step.kwargs), (View, Constant), real)
+    args, kwargs = mapped((step.args, step.kwargs), OPERANDS, real)
     draw = nullcontext() if step.draw is None else drawing_from(step.draw)
     with draw, _default_dtype(step.default_dtype):
-        results = tensors_in(step.func(*args, **kwargs))
+        results = leaves(step.func(*args, **kwargs), Tensor)
     for view, result in zip(step.results, results, strict=False):
         if view is None or view.storage not in wanted:
             continue

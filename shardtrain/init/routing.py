@@ -1,44 +1,34 @@
 """Decide for one operation: record it, or run it for real because it needs or hands out values."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtrain._torch import in_backward, takes_device, written_arguments
+from shardtrain._torch import Operator, in_backward, takes_device, written_arguments
 from shardtrain.errors import ShardingError
 from shardtrain.init.constants import mapped_file
-from shardtrain.init.draws import Draws, as_first_rank
-from shardtrain.init.history import Storage, View
-from shardtrain.init.recording import (
-    FILLS,
-    LIKES,
-    META,
-    Arguments,
-    Keywords,
-    meta_of,
-    record,
-    record_file,
-)
-from shardtrain.init.replay import plainly, substitute, tensors_in
+from shardtrain.init.draws import as_first_rank
+from shardtrain.init.history import Arguments, Keywords, Recorder, Storage, View
+from shardtrain.init.recording import FILLS, LIKES, META, meta_of, record, record_file
+from shardtrain.init.replay import plainly
 from shardtrain.init.tensor import DeferredTensor, materialize, waits
+from shardtrain.trees import Tree, leaves, mapped
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter, DeferredTensor)
 
 
-def route(func: Any, args: Arguments, kwargs: Keywords, context: Draws | None) -> Any:
+def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder | None) -> Tree:
     """Handle an operation inside a `deferred_init()` block, or on a deferred tensor after it."""
     if args and isinstance(args[0], DeferredTensor):
         if func is torch.ops.prim.device.default:
             return args[0].device
         if func is aten.detach.default:  # nn.Parameter insists that it keeps the type
             return DeferredTensor(args[0].place)
-    tensors = tensors_in((args, kwargs))
-    deferred = [tensor for tensor in tensors if isinstance(tensor, DeferredTensor)]
+    tensors = list(leaves((args, kwargs), Tensor))
     if context is None:
-        _prepare_use(deferred)
+        _prepare_use(list(leaves(tensors, DeferredTensor)))
     if func.namespace == "aten" and all(_is_plain(tensor) for tensor in tensors):
         random = torch.Tag.nondeterministic_seeded in func.tags
         with plainly(), as_first_rank() if random else nullcontext():
@@ -65,8 +55,12 @@ def _prepare_use(deferred: list[DeferredTensor]) -> None:
 
 
 def _try_recording(
-    func: Any, args: Arguments, kwargs: Keywords, tensors: list[Tensor], context: Draws | None
-) -> Any:
+    func: Operator,
+    args: Arguments,
+    kwargs: Keywords,
+    tensors: list[Tensor],
+    context: Recorder | None,
+) -> Tree:
     waiting = any(waits(tensor) for tensor in tensors)
     to_meta = kwargs.get("device") == META
     if not waiting:
@@ -76,19 +70,20 @@ def _try_recording(
             return route(func, (record_file(args[0], file, context), *args[1:]), kwargs, context)
         if not _creates(func, tensors, kwargs):
             return NotImplemented
-    written = tensors_in(written_arguments(func, args, kwargs))
+    written = list(leaves(written_arguments(func, args, kwargs), Tensor))
+    changed = [tensor for tensor in written if waits(tensor)]
     if waiting and (to_meta or any(tensor.is_meta for tensor in tensors)):
-        return NotImplemented if any(map(waits, written)) else _on_meta(func, args, kwargs)
-    if not all(map(waits, written)) or (func.is_view and not waits(args[0])):
+        return NotImplemented if changed else _on_meta(func, args, kwargs)
+    if len(changed) < len(written) or (func.is_view and not waits(args[0])):
         return NotImplemented
     try:
         metas = _on_meta(func, args, kwargs)
     except (RuntimeError, TypeError):
         return NotImplemented  # it needs values, or is a mistake that the real one will report
-    results = tensors_in(metas)
+    results = list(leaves(metas, Tensor))
     if not (results or written) or not all(_can_wait(meta, waiting) for meta in results):
         return NotImplemented
-    return record(func, args, kwargs, metas=metas, written=written, context=context)
+    return record(func, args, kwargs, metas=metas, written=changed, context=context)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -102,7 +97,7 @@ def _file_of_raw_bytes(tensor: Tensor) -> str | None:
     return mapped_file(tensor) if whole else None
 
 
-def _creates(func: Any, tensors: list[Tensor], kwargs: Keywords) -> bool:
+def _creates(func: Operator, tensors: list[Tensor], kwargs: Keywords) -> bool:
     if not tensors:
         return takes_device(func)
     # As in Module.to_empty, and in transformers for the weights that a file lacks.
@@ -115,20 +110,21 @@ def _can_wait(meta: Tensor, from_deferred: bool) -> bool:
     return worthwhile and _is_plain(meta) and not (meta.is_conj() or meta.is_neg())
 
 
-def _on_meta(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if func.overloadpacket in FILLS and len(tensors_in(args)) == 1:
+def _on_meta(func: Operator, args: Arguments, kwargs: Keywords) -> Tree:
+    alone = len(list(leaves(args, Tensor))) == 1
+    if func.overloadpacket in FILLS and alone:
         return meta_of(args[0])  # all that their slow meta versions would do
-    if func.overloadpacket is aten.set_ and len(tensors_in(args)) == 1:
+    if func.overloadpacket is aten.set_ and alone:
         raise NotImplementedError
-    args, kwargs = substitute((args, kwargs), Tensor, meta_of)
-    args, kwargs = substitute((args, kwargs), torch.device, lambda _: META)
-    args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
+    args, kwargs = mapped((args, kwargs), Tensor, meta_of)
+    args, kwargs = mapped((args, kwargs), torch.device, lambda _: META)
+    args, kwargs = mapped((args, kwargs), torch.Generator, lambda _: None)
     return func(*args, **({**kwargs, "device": META} if takes_device(func) else kwargs))
 
 
-def _run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+def _run(func: Operator, args: Arguments, kwargs: Keywords) -> Tree:
     """Run on real values. A tensor that is only read stays deferred."""
-    written = [id(tensor) for tensor in tensors_in(written_arguments(func, args, kwargs))]
+    written = [id(tensor) for tensor in leaves(written_arguments(func, args, kwargs), Tensor)]
     aliases = func.is_view or func.overloadpacket is aten.set_
     unknown = func.namespace != "aten"  # collectives write without declaring it
     stand_ins: dict[int, tuple[Tensor, DeferredTensor]] = {}
@@ -141,11 +137,11 @@ def _run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
             stand_ins[id(value)] = value, tensor
         return value
 
-    real_args, real_kwargs = substitute((args, kwargs), DeferredTensor, real)
+    real_args, real_kwargs = mapped((args, kwargs), DeferredTensor, real)
     result = func(*real_args, **real_kwargs)
     for value, tensor in stand_ins.values():
         _follow(tensor, value)
-    return substitute(result, Tensor, lambda out: stand_ins.get(id(out), (None, out))[1])
+    return mapped(result, Tensor, lambda out: stand_ins.get(id(out), (None, out))[1])
 
 
 def _follow(tensor: DeferredTensor, value: Tensor) -> None:
@@ -153,6 +149,8 @@ def _follow(tensor: DeferredTensor, value: Tensor) -> None:
     storage, memory = tensor.place.storage, value.untyped_storage()
     if memory is not storage.real:
         meta = torch.UntypedStorage(memory.nbytes(), device=META)
-        storage = Storage(meta, value.device, storage.draws, storage.born_in_context, real=memory)
+        storage = Storage(
+            meta, value.device, storage.recorder, storage.born_in_context, real=memory
+        )
     if (place := View.like(value, storage)) != tensor.place:
         tensor.move_to(place)

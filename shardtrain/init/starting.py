@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.init import materialize, reader
 from shardtrain.init.agreement import adopt_first_ranks_draws
 from shardtrain.init.constants import free_unused_copies
-from shardtrain.init.tensor import DeferredTensor
+from shardtrain.init.tensor import DeferredTensor, materialize, reader
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.shard import region_of

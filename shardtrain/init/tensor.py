@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeGuard
+from typing import Any, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor
 
-from shardtrain._torch import no_torch_function_override, pending_trunc_normal, wrapper_tensor
-from shardtrain.init.history import View
+from shardtrain._torch import Operator, no_torch_function_override, wrapper_tensor
+from shardtrain.init.history import Arguments, Keywords, View
 from shardtrain.init.replay import contents, plainly, stored_value
+from shardtrain.trees import leaves
 
 CPU = torch.device("cpu")
 _DATA: Any = Tensor.data
@@ -26,6 +27,7 @@ class DeferredTensor(Tensor):
     ATTRIBUTES = ("place", "_parameter")
     place: View
     _parameter = False
+    is_meta = False
 
     __torch_function__ = no_torch_function_override
 
@@ -35,14 +37,15 @@ class DeferredTensor(Tensor):
         tensor.place = place
         return tensor
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # torch.Tensor(3, 4) passes its sizes
-        pass
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """`torch.Tensor(3, 4)` passes its sizes."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from shardtrain.init.routing import route  # it builds this class
-
-        return route(func, args, kwargs or {}, None)
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
+        recorder = next(leaves((args, kwargs), DeferredTensor)).place.storage.recorder
+        return recorder.dispatch_later(func, args, kwargs or {})
 
     def move_to(self, place: View) -> None:
         _DATA.__set__(self, DeferredTensor(place))
@@ -73,24 +76,11 @@ class DeferredTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        from shardtrain.init.recording import place_of
-
-        self.move_to(place_of(value, self.place.storage.draws))
+        self.move_to(self.place.storage.recorder.place_of(value))
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.place.storage.device
-
-    @property
-    def is_meta(self) -> bool:  # type: ignore[override]
-        # trunc_normal_ loops until it likes the values, so recording its inside would compute
-        # every weight. It skips meta tensors: we record the whole call and have it return.
-        if (arguments := pending_trunc_normal()) is None or not waits(self):
-            return False
-        from shardtrain.init.recording import record_fill
-
-        record_fill(self, torch.nn.init.trunc_normal_, arguments)
-        return True
 
     def data_ptr(self) -> int:
         """Libraries compare addresses to find ties, so give distinct ones that lead nowhere."""
@@ -101,7 +91,7 @@ class DeferredTensor(Tensor):
     def tolist(self) -> Any:
         return materialize(self).tolist()
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         if not self._parameter:
             attributes = {name: value for name, value in vars(self).items() if name != "place"}
@@ -109,7 +99,7 @@ class DeferredTensor(Tensor):
             return twin
         return torch.nn.Parameter(twin, self.requires_grad)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Arguments:
         value = materialize(self).requires_grad_(self.requires_grad)
         with plainly():
             plain = torch.nn.Parameter(value, self.requires_grad) if self._parameter else value
@@ -118,12 +108,12 @@ class DeferredTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(repr(self), spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def _on_real_memory(name: str) -> Callable[..., Any]:
-    def method(self: DeferredTensor, *args: Any, **kwargs: Any) -> Any:
+def _on_real_memory(name: str) -> Callable[..., object]:
+    def method(self: DeferredTensor, *args: object, **kwargs: object) -> object:
         real = self.realize()
         with plainly():
             return getattr(real, name)(*args, **kwargs)
@@ -145,13 +135,13 @@ def waits(tensor: Tensor) -> TypeGuard[DeferredTensor]:
     return isinstance(tensor, DeferredTensor) and tensor.place.storage.real is None
 
 
-def reader(tensor: Tensor) -> Callable[[Any], Tensor]:
+def reader(tensor: Tensor) -> Callable[[tuple[slice, ...]], Tensor]:
     """Index the tensor's value on the CPU. What lies in a file is read only where it is indexed."""
     with plainly():
         stored = stored_value(tensor.place) if isinstance(tensor, DeferredTensor) else None
         whole, casts = stored or (materialize(tensor), [])
 
-    def read(index: Any) -> Tensor:
+    def read(index: tuple[slice, ...]) -> Tensor:
         with plainly():
             return reduce(Tensor.to, casts, whole[index])
 

@@ -1,5 +1,8 @@
 import copy
+import gc
 import io
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -236,6 +239,28 @@ def test_a_model_far_larger_than_memory_is_recorded():
     model.to(torch.bfloat16)
     assert sum(parameter.numel() for parameter in model.parameters()) > 2e12
     assert torch.equal(materialize(model.model.norm.weight), torch.ones(2**18).bfloat16())
+
+
+def test_trunc_normal_is_recorded_after_the_block_too():
+    with deferred_init():
+        layer = nn.Linear(2**20, 2**20)
+    with deferred_init():
+        nn.Linear(2, 2)
+    gc.collect()  # the second block's end must not end the first one's recording
+    assert is_deferred(nn.init.trunc_normal_(layer.weight))
+    assert nn.init.trunc_normal_(torch.empty(99), a=0.1, b=0.2).max() <= 0.2
+
+
+def test_torch_is_as_it_was_once_no_deferred_tensor_is_left():
+    script = """if True:
+        import gc, torch, shardtrain
+        before = dict(vars(torch.nn.init))
+        with shardtrain.deferred_init():
+            torch.nn.init.trunc_normal_(torch.nn.Linear(2, 2).weight)
+        gc.collect()
+        assert vars(torch.nn.init) == before
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_tensors_other_than_weights_just_work_after_the_block():
