@@ -4,20 +4,17 @@ import io
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.source import MAX_FILE_BYTES, decoded, plain_data
+from shardtrain.plan.source import Limits, plain_data, read_text, read_yaml
 
 _SUFFIXES = (".yaml", ".yml")
-_MAX_DEPTH, _MAX_VALUES = 32, 50_000
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the two folders inside the package, a checkout beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
@@ -45,12 +42,12 @@ class Folders(ConfigSource):
             raise ConfigError(f"{group}: {config_path} does not exist.")
         package = None
         if group == "sharding":
-            config = OmegaConf.create(_mapping(plain_data(file), group, file))
+            config = _mapping(plain_data(file), group, file)
         elif group == "recipe":
             config, package = _as_recipe(_read(file, group)), "_global_"
         else:
             config = _read(file, group)
-            package = self._get_header_dict(decoded(file.read_bytes()))["package"]
+            package = self._get_header_dict(read_text(file, group))["package"]
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
     def find(self, config_path: str) -> Path | None:
@@ -83,6 +80,8 @@ class Folders(ConfigSource):
 
 
 class _SearchPath(SearchPathPlugin):
+    """Puts `Folders` on Hydra's search path."""
+
     config_dir = ""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -100,56 +99,17 @@ def use_folders(config_dir: str | None) -> Folders:
 
 
 def _read(file: Path, group: str) -> DictConfig:
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{group}: {file} is over {MAX_FILE_BYTES >> 20} MiB. Is it YAML?")
-        text = decoded(file.read_bytes())
-        _require_modest(text, f"{group}: {file}")
-        config: Any = OmegaConf.load(io.StringIO(text))
-    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        reason = str(error).replace('in "<file>", ', "at ")
-        raise ConfigError(f"{group}: {file} is not valid YAML. Mend it:\n{reason}") from None
+    limits = Limits(group, file, depth=32, values=50_000)
+    config = read_yaml(file, limits, lambda text: OmegaConf.load(io.StringIO(text)))
     if not config and group == "recipe":
         raise ConfigError(f"recipe: {file} is empty. Save it again, or leave recipe= out.")
     return _mapping(config, group, file)
 
 
-def _require_modest(text: str, where: str) -> None:
-    """From the parser's events, in which an alias is not expanded and nesting takes no stack."""
-    anchored: dict[str, tuple[int, int]] = {}  # each one's values and depth
-    open_nodes: list[tuple[str | None, int, int]] = []  # anchor, values before it, deepest outside
-    values = deepest = 0
-    events: Any = yaml.parse(text)
-    for event in events:
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, values, deepest))
-            values, deepest = values + 1, len(open_nodes)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, outside = open_nodes.pop()
-            anchored[anchor or ""] = values - before, deepest - len(open_nodes)
-            deepest = max(deepest, outside)
-        elif isinstance(event, yaml.AliasEvent):
-            is_inside_itself = any(anchor == event.anchor for anchor, _, _ in open_nodes)
-            size, depth = anchored.get(str(event.anchor), (1, _MAX_DEPTH * is_inside_itself))
-            values, deepest = values + size, max(deepest, len(open_nodes) + depth)
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        if deepest > _MAX_DEPTH:
-            raise ConfigError(
-                f"{where} is nested more than {_MAX_DEPTH} levels deep. Check line"
-                f" {event.start_mark.line + 1} for a value or YAML alias that contains itself."
-            )
-        if values > _MAX_VALUES:
-            raise ConfigError(
-                f"{where} has more than {_MAX_VALUES:,} keys and values, with aliases expanded."
-                " Put long lists in a file of their own, and name that."
-            )
-
-
-def _mapping(config: Any, group: str, file: Path) -> Any:
+def _mapping(config: object, group: str, file: Path) -> DictConfig:
     if not isinstance(config, dict | DictConfig):
         raise ConfigError(f"{group}: {file} must hold `key: value` lines.")
-    return config
+    return config if isinstance(config, DictConfig) else OmegaConf.create(config)
 
 
 def _as_recipe(recipe: DictConfig) -> DictConfig:
@@ -159,11 +119,8 @@ def _as_recipe(recipe: DictConfig) -> DictConfig:
     if not isinstance(defaults, list):
         raise ConfigError("defaults: give a list, such as `defaults: [gpt]`.")
     chosen = {key.split("/")[-1] for entry in defaults if isinstance(entry, dict) for key in entry}
-    own = {
-        g
-        for g in ("model", "data")
-        if isinstance(content.get(g), dict) and "_target_" in content[g]
-    }
+    sections = (group for group in ("model", "data") if isinstance(content.get(group), dict))
+    own = {group for group in sections if "_target_" in content[group]}
     if "model" in own and "data" not in content:
         own.add("data")
     cleared = [{f"override /{group}": None} for group in sorted(own - chosen)]

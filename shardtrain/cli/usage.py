@@ -5,6 +5,7 @@ import itertools
 import textwrap
 
 from shardtrain.cli.sources import Folders
+from shardtrain.plan.source import read_text
 
 _INTRODUCTION = """\
 Train a LightningModule, sharded as a YAML config says.
@@ -54,7 +55,7 @@ def usage(folders: Folders) -> str:
 def _purpose(folders: Folders, group: str, name: str) -> str:
     """The first sentence of the file's opening comment."""
     file = folders.find(f"{group}/{name}")
-    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file else []
+    lines = read_text(file, group).splitlines() if file else []
     comment = itertools.takewhile(lambda line: line.startswith("#"), lines)
     text = " ".join(line.lstrip("# ") for line in comment if "@package" not in line)
     return text.partition(". ")[0].removesuffix(".")

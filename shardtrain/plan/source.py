@@ -1,12 +1,12 @@
-"""A config's source (mapping, DictConfig or YAML file) as plain dicts and lists."""
+"""Configs from their sources (mapping, DictConfig or YAML file), within limits on their size."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
+from bs4.dammit import UnicodeDammit
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -14,36 +14,57 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan.values import suggestion
 
 MAX_FILE_BYTES = 2**20
-MAX_DEPTH = 16
-MAX_VALUES = 200_000  # counted after YAML aliases are expanded
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
-def plain_data(source: object) -> Any:
+class Limits:
+    """Counts the values of one config, aliases expanded. A few lines can stand for billions."""
+
+    def __init__(self, key: str, source: object, depth: int = 16, values: int = 200_000) -> None:
+        self.key, self.source = key, source  # the setting, and the file that it names
+        self._depth, self._values, self._seen = depth, values, 0
+
+    def count(self, depth: int) -> None:
+        self._seen += 1
+        if depth > self._depth:
+            raise self.too_deep()
+        if self._seen > self._values:
+            raise ConfigError(
+                f"{self.key}: {self.source} has more than {self._values:,} values, with aliases "
+                "expanded. Replace long lists by globs, or by the name of a file that holds them."
+            )
+
+    def too_deep(self) -> ConfigError:
+        return ConfigError(
+            f"{self.key}: {self.source} is nested more than {self._depth} levels deep. "
+            "Check for a value or YAML alias that contains itself."
+        )
+
+
+def plain_data(source: object) -> object:
+    """A sharding config as plain dicts and lists."""
     if isinstance(source, str | os.PathLike):
-        source = _read_yaml(Path(source).expanduser())
-    data = _copied(source, 0, iter(range(MAX_VALUES)))
+        path = Path(source).expanduser()
+        source = read_yaml(path, Limits("sharding", path), yaml.safe_load)
+    data = _copied(source, 0, Limits("sharding", "the config"))
     if isinstance(data, dict) and list(data) == ["sharding"]:
         data = data["sharding"]
     return {} if data is None else data
 
 
-def _copied(value: Any, depth: int, budget: Iterator[int]) -> Any:
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if next(budget, None) is None:
-        raise _too_many()
+def _copied(value: object, depth: int, limits: Limits) -> object:
+    limits.count(depth)
     if OmegaConf.is_config(value):
         value = _resolved(value)
     if isinstance(value, Mapping):
-        return {key: _copied(item, depth + 1, budget) for key, item in value.items()}
+        return {key: _copied(item, depth + 1, limits) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_copied(item, depth + 1, budget) for item in value]
+        return [_copied(item, depth + 1, limits) for item in value]
     return value
 
 
-def _resolved(config: Any) -> Any:
+def _resolved(config: object) -> object:
     try:
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -52,85 +73,63 @@ def _resolved(config: Any) -> Any:
         raise ConfigError(f"{key.rstrip('.')}: {reason}. Give it a value.") from None
 
 
-def _read_yaml(path: Path) -> Any:
-    content = decoded(_read_bytes(path))
+def read_yaml(path: Path, limits: Limits, load: Callable[[str], object]) -> object:
+    """`load` gets the file's text, once that is known to be within the limits."""
+    key = limits.key
+    text = read_text(path, key)
     try:
-        loader = _Loader(content)
-        if (root := loader.get_single_node()) is None:
-            return None
-        _check_nodes(root, "", 0, iter(range(MAX_VALUES)))
-        return loader.construct_document(root)
-    except (yaml.YAMLError, ValueError) as error:  # ValueError: a scalar such as 2024-13-01
-        raise ConfigError(f"sharding: {path} is not valid YAML: {_fault(error, content)}") from None
+        if (root := yaml.compose(text, yaml.SafeLoader)) is not None:
+            _check_nodes(root, key, 0, limits)
+        return load(text)
+    except RecursionError:
+        raise limits.too_deep() from None
+    # ValueError is for a scalar such as 2024-13-01, and OSError is OmegaConf's for a lone one.
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError) as error:
+        raise ConfigError(f"{key}: {path} is not valid YAML: {_fault(error, text)}") from None
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_text(path: Path, key: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
-        siblings = (
-            sorted(map(str, path.parent.glob("*.y*ml"))) if os.path.isdir(path.parent) else []
-        )
+        files = path.parent.glob("*.y*ml") if os.path.isdir(path.parent) else ()
+        siblings = sorted(map(str, files))
         near = f" {suggestion(str(path), siblings)}" if 0 < len(siblings) <= 20 else ""
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(
-            f"sharding: cannot read {path}: {reason}. Give a mapping or a YAML file's path.{near}"
+            f"{key}: cannot read {path}: {reason}. Give a mapping or a YAML file's path.{near}"
         ) from None
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(
-            f"sharding: {path} is larger than {MAX_FILE_BYTES >> 20} MiB. "
-            "Check that it is the sharding config, and use globs instead of long lists."
+            f"{key}: {path} is larger than {MAX_FILE_BYTES >> 20} MiB. "
+            "Check that it is the config, and use globs instead of long lists."
         )
-    return content
-
-
-def decoded(content: bytes) -> str:
-    try:
-        text = content.decode(json.detect_encoding(content))  # YAML has JSON's rule
-    except UnicodeDecodeError:  # an old Windows editor
-        text = content.decode("cp1252", errors="replace")
+    # YAML has JSON's rule for Unicode. Any bytes are Mac Roman, so nothing is left to guess.
+    encodings = [json.detect_encoding(content), "cp1252", "mac_roman"]
+    text = UnicodeDammit(content or b"\n", user_encodings=encodings).unicode_markup or ""
     return text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
 
 
-class _Loader(yaml.SafeLoader):
-    """Stops at the depth limit while parsing, before Python's own stack does."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.depth > MAX_DEPTH:
-            raise _too_deep()
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-
-def _check_nodes(node: yaml.Node, key: str, depth: int, budget: Iterator[int]) -> None:
+def _check_nodes(node: yaml.Node, key: str, depth: int, limits: Limits) -> None:
     """Refuse aliases that expand past the limits, and repeated keys: YAML would keep the last."""
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if next(budget, None) is None:
-        raise _too_many()
+    limits.count(depth)
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check_nodes(item, key, depth + 1, budget)
+            _check_nodes(item, key, depth + 1, limits)
     elif isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
         for name, item in node.value:
-            word, line = (
-                name.value if isinstance(name.value, str) else "?",
-                name.start_mark.line + 1,
-            )
-            inner = key if (depth, word) == (0, "sharding") else f"{key}.{word}"
+            word = name.value if isinstance(name.value, str) else "?"
+            line = name.start_mark.line + 1
+            inner = key if (depth, word) == (0, key) else f"{key}.{word}"
             if word in lines and name.tag != _MERGE_TAG:
                 raise ConfigError(
-                    f"sharding{inner}: given twice, on lines {lines[word]} and {line}. "
-                    "Remove or rename one of them."
+                    f"{inner}: given twice, on lines {lines[word]} and {line} of "
+                    f"{limits.source}. Remove or rename one of them."
                 )
             lines[word] = line
-            _check_nodes(item, inner, depth + 1, budget)
+            _check_nodes(item, inner, depth + 1, limits)
 
 
 def _fault(error: Exception, content: str) -> str:
@@ -146,17 +145,3 @@ def _fault(error: Exception, content: str) -> str:
     elif "single document" in str(error.context):
         fix = "Keep one document in the file."
     return f"line {number + 1}: {error.problem}. {fix}"
-
-
-def _too_deep() -> ConfigError:
-    return ConfigError(
-        f"sharding: nested more than {MAX_DEPTH} levels deep. "
-        "Check for a value or YAML alias that contains itself."
-    )
-
-
-def _too_many() -> ConfigError:
-    return ConfigError(
-        f"sharding: more than {MAX_VALUES:,} values, with aliases expanded. "
-        "Use globs instead of long lists."
-    )

@@ -42,7 +42,7 @@ FILES = {
         ("recipe=lama_8b", ["recipe:", "llama_8b?"]),
         ("recipe=llama_8b", ["trainer.accelerator:", "dry_run=true"]),
         ("recipe=nowhere.yaml", ["recipe:", "does not exist"]),
-        ("recipe=twice.yaml", ["twice.yaml", "duplicate key seed"]),
+        ("recipe=twice.yaml", ["twice.yaml", "seed: given twice, on lines 1 and 2"]),
         ("recipe=list.yaml", ["list.yaml", "key: value"]),
         ("recipe=tab.yaml", ["tab.yaml", "line 2"]),
         ("recipe=preset.yaml", ["sharding", "override /sharding"]),

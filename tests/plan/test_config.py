@@ -53,6 +53,7 @@ def test_a_config_reads_as_plain_comparable_data():
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-32"),
+        f"\N{BYTE ORDER MARK}{CLEAN}".encode("utf-16-be"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
@@ -62,7 +63,7 @@ def test_a_config_reads_as_plain_comparable_data():
         "sharding:\n" + "".join(f"  {line}\n" for line in CLEAN.splitlines()),
         f"---\n{CLEAN}...\n",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
     assert load_config(saved(tmp_path, content)) == load_config(yaml.safe_load(CLEAN))
@@ -85,8 +86,9 @@ def test_a_comment_in_any_code_page_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("content", ["", "# nothing\n", "sharding:\n", "units: Auto\nrules: {}"])
-def test_an_empty_file_gives_the_defaults(tmp_path, content):
+def test_an_empty_file_gives_the_defaults(tmp_path, content, caplog):
     assert load_config(str(saved(tmp_path, content))) == load_config(None) == ShardingConfig()
+    assert not caplog.records
 
 
 def test_null_removes_a_rule_or_an_option():
