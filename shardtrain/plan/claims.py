@@ -48,6 +48,8 @@ _BESIDE_LATENT = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_
 
 @dataclass(frozen=True)
 class Claim:
+    """A style that is asked of a weight, and who asks, so that an error can name the key."""
+
     parallel: Parallel
     rule: str  # a rule's name, or TP_PLAN
     from_model: bool = False

@@ -1,7 +1,7 @@
 """The sharding config, with every check that needs no model."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from math import prod
 from os import PathLike
 from typing import Any
@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
-from shardtrain.plan.mesh import AXES, Mesh
+from shardtrain.plan.mesh import AXES, Mesh, MeshSizes
 from shardtrain.plan.plan import Options
 from shardtrain.plan.rules import Rule, read_rules
 from shardtrain.plan.source import plain_data
@@ -19,25 +19,15 @@ from shardtrain.plan.source import plain_data
 REST = -1  # the size of the axis that takes the ranks that are left
 MAX_RANKS = 2**18
 
-_DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float64": torch.float64,
-}
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshSizes:
-    replicate: int = 1
-    shard: int = REST
-    tensor: int = 1
-
-
-@dataclass(frozen=True, kw_only=True)
 class ShardingConfig:
-    mesh: MeshSizes = MeshSizes()
+    """What the user asked for, checked. It knows neither the model nor the number of ranks."""
+
+    mesh: MeshSizes = field(default_factory=lambda: MeshSizes(shard=REST))
     units: tuple[str, ...] | None = None  # globs; None is `auto`
     rules: tuple[Rule, ...] = ()
     tp_plan: bool = True
@@ -47,7 +37,7 @@ class ShardingConfig:
 
     def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
         require_possible_size(world_size)
-        sizes = {axis: getattr(self.mesh, axis) for axis in AXES}
+        sizes = asdict(self.mesh)
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
         if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
@@ -76,7 +66,7 @@ def require_possible_size(world_size: int) -> None:
 
 
 def load_config(
-    source: Mapping[str, Any] | DictConfig | str | PathLike[str] | ShardingConfig | None,
+    source: Mapping[str, object] | DictConfig | str | PathLike[str] | ShardingConfig | None,
 ) -> ShardingConfig:
     if isinstance(source, ShardingConfig):
         return source
@@ -98,7 +88,7 @@ def _read_mesh(key: str, value: object) -> MeshSizes:
             f"{key}: {values.listed(rest, 'and')} are each {REST}, but only one axis can take "
             "the ranks that are left. Give the others a size."
         )
-    return MeshSizes(**({"shard": 1} | sizes if rest else sizes))
+    return MeshSizes(**{"shard": 1 if rest else REST} | sizes)
 
 
 def _read_units(key: str, value: object) -> tuple[str, ...] | None:
@@ -128,7 +118,7 @@ def _read_import_path(key: str, value: object) -> str:
     return ".".join(parts)
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[[str, object], Any]] = {
     "mesh": _read_mesh,
     "units": _read_units,
     "rules": lambda _, value: read_rules(value),

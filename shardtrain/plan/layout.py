@@ -7,6 +7,7 @@ shard axis places each slice. A rank keeps its boxes one after another in one 1-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from operator import add, sub
 from typing import NamedTuple
 
 from shardtrain.plan.mesh import MeshCoord
@@ -16,8 +17,14 @@ Span = tuple[int, int]  # start and length
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
     offsets: Shape
     sizes: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), shape)
 
     @property
     def numel(self) -> int:
@@ -26,6 +33,16 @@ class Box(NamedTuple):
     @property
     def index(self) -> tuple[slice, ...]:  # type: ignore[override]
         return tuple(slice(at, at + n) for at, n in zip(self.offsets, self.sizes, strict=True))
+
+    def along(self, dim: int, start: int, length: int) -> "Box":
+        """The same box, but for one dimension."""
+        return Box(_with(self.offsets, dim, start), _with(self.sizes, dim, length))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        offsets = tuple(map(max, self.offsets, other.offsets))
+        stops = map(min, map(add, *self), map(add, *other))
+        sizes = tuple(map(sub, stops, offsets))
+        return Box(offsets, sizes) if min(sizes, default=1) > 0 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +106,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """Where a tensor's elements rest. Any rank can work out any other's part from it alone."""
+
     shape: Shape
     placement: Placement
     cut: TensorCut | None = None
@@ -124,27 +143,22 @@ class Layout:
 
     def is_first_copy(self, at: MeshCoord) -> bool:
         """True on exactly one of the ranks that hold any given element."""
-        return (
-            at.replicate == 0
-            and (at.shard == 0 or not isinstance(self.placement, Replicated))
-            and (at.tensor == 0 or self.cut is not None)
-        )
+        # Along every axis that does not cut it, ranks hold copies.
+        shard = 0 if isinstance(self.placement, Replicated) else at.shard
+        return at == MeshCoord(shard=shard, tensor=at.tensor if self.cut else 0)
 
     def _uncut(self, box: Box, tensor_rank: int) -> Iterator[tuple[Box, Box]]:
-        origin = (0,) * len(self.shape)
+        own = Box.whole(box.sizes)
         if self.cut is None:
-            yield box, Box(origin, box.sizes)
+            yield box, own
             return
         dim, joined_at = self.cut.dim, 0
         for start, length in self.cut.spans[tensor_rank]:
             low = max(box.offsets[dim], joined_at)
             high = min(box.offsets[dim] + box.sizes[dim], joined_at + length)
             if low < high:
-                sizes = _with(box.sizes, dim, high - low)
-                yield (
-                    Box(_with(box.offsets, dim, start + low - joined_at), sizes),
-                    Box(_with(origin, dim, low - box.offsets[dim]), sizes),
-                )
+                within = own.along(dim, low - box.offsets[dim], high - low)
+                yield box.along(dim, start + low - joined_at, high - low), within
             joined_at += length
 
 

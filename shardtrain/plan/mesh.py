@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 
 class MeshCoord(NamedTuple):
@@ -18,9 +18,7 @@ AXES = MeshCoord._fields
 Axis = Literal["replicate", "shard", "tensor", "data", "gradient", "metric", "model", "world"]
 # Code names a set of ranks by its role, so a new axis joins the roles here and nowhere else.
 SPANS: dict[Axis, tuple[str, ...]] = {
-    "replicate": ("replicate",),
-    "shard": ("shard",),
-    "tensor": ("tensor",),
+    **{cast(Axis, name): (name,) for name in AXES},
     "data": ("replicate", "shard"),  # read different batches
     "gradient": ("replicate", "shard"),  # hold terms of one gradient, which are summed
     "metric": ("replicate", "shard"),  # hold different values of a logged metric
@@ -34,12 +32,17 @@ FIRST_NAME: dict[Axis, Axis] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mesh:
-    """The size of each axis."""
+class MeshSizes:
+    """The size of each axis. In a config, one may still stand for the ranks that are left."""
 
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(MeshSizes):
+    """Sizes that multiply to the number of ranks, and so give each rank one `MeshCoord`."""
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:

@@ -40,9 +40,7 @@ class Model:
         weights: dict[int, Weight] = {}
         for prefix, module in self.modules.items():
             self._first_name.setdefault(id(module), prefix)
-            if isinstance(module, torch.jit.ScriptModule) and any(
-                True for _ in module.parameters()
-            ):
+            if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
                 raise ConfigError(
                     f"model: {prefix or 'the model'} is TorchScript, whose parameters cannot be "
                     "sharded. Leave out torch.jit.script; sharding.compile can take its place."

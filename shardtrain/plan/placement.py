@@ -73,9 +73,7 @@ def place(
         if key not in known and spec.kind == "replicate":
             known[key] = Replicated()
         elif key not in known:
-            boxes = (
-                _boxes(rule.key, spec, weight, shape, owner, shard) for shape in slices[weight]
-            )
+            boxes = (_boxes(rule.key, spec, weight, s, owner, shard) for s in slices[weight])
             known[key] = Boxes(tuple(_by_rank(placed, shard) for placed in boxes))
         placements[weight] = known[key]
     return placements
@@ -102,7 +100,7 @@ def _balance(
 def _boxes(
     key: str, spec: Spec, weight: Weight, shape: Shape, owner: int | None, shard: int
 ) -> Sequence[tuple[Box, int]]:
-    whole = Box((0,) * len(shape), shape)
+    whole = Box.whole(shape)
     if owner is not None:
         return [(whole, owner)]
     if spec.kind == "enumerable":
@@ -119,7 +117,7 @@ def _boxes(
         )
     dim = spec.dim % len(shape)
     spans = spans_of(_lengths(shape[dim], shares))
-    return [(_slab(whole, dim, span), rank) for span, rank in zip(spans, ranks, strict=True)]
+    return [(whole.along(dim, *span), rank) for span, rank in zip(spans, ranks, strict=True)]
 
 
 def _lengths(length: int, shares: Sequence[float]) -> list[int]:
@@ -130,12 +128,6 @@ def _lengths(length: int, shares: Sequence[float]) -> list[int]:
         sums = list(accumulate(map(Fraction, shares), initial=Fraction()))
         edges = [round(length * part / sums[-1]) for part in sums]
     return [high - low for low, high in pairwise(edges)]
-
-
-def _slab(whole: Box, dim: int, span: Span) -> Box:
-    offsets, sizes = list(whole.offsets), list(whole.sizes)
-    offsets[dim], sizes[dim] = span
-    return Box(tuple(offsets), tuple(sizes))
 
 
 def _by_rank(boxes: Iterable[tuple[Box, int]], shard: int) -> Held:

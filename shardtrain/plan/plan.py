@@ -8,6 +8,7 @@ import torch
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import Mesh
 
+StyleKind = Literal["colwise", "rowwise", "vocab", "partial"]
 ROOT = ""  # the unit of everything that no other unit holds
 
 
@@ -15,13 +16,15 @@ ROOT = ""  # the unit of everything that no other unit holds
 class Style:
     """How a weight computes across tensor ranks. Its layout's `cut` says how it is cut."""
 
-    kind: Literal["colwise", "rowwise", "vocab", "partial"]
+    kind: StyleKind
     gather_output: bool = False
     split_input: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterPlan:
+    """Where one parameter rests and how it computes, with the rules that decided so."""
+
     names: tuple[str, ...]  # several for a tied weight
     dtype: torch.dtype
     trainable: bool
@@ -66,6 +69,8 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """It holds no tensor or module, is equal on all ranks, and has each parameter in one unit."""
+
     mesh: Mesh
     units: tuple[UnitPlan, ...]  # the root unit is first, even when it is empty
     options: Options = Options()

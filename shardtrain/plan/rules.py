@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
@@ -23,15 +22,15 @@ PARALLEL_OPTIONS = {
     "partial": (),
     "none": (),
 }
+_positive = partial(values.integer, least=1)
 _FLAGS = ("lookup", "gather_output", "split_input")
-_KEYS = (
-    *("match", "spec", "dim", "ranks", "shares", "shards", "parallel", "fused", "divide"),
-    *_FLAGS,
-)
+_KEYS = ("match", "spec", "dim", "ranks", "shares", "shards", "parallel", "fused", "divide")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """Where a parameter rests along the shard axis."""
+
     kind: str = "auto"
     dim: int = 0
     ranks: tuple[int, ...] | None = None
@@ -42,6 +41,8 @@ class Spec:
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
+    """The tensor-parallel style that is asked for, with its options."""
+
     kind: str
     gather_output: bool = False
     split_input: bool = False
@@ -51,6 +52,8 @@ class Parallel:
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """Globs, and what the parameters that they match get. A later rule overrides it."""
+
     name: str
     match: tuple[str, ...]
     spec: Spec | None = None
@@ -70,9 +73,9 @@ def read_rules(value: object) -> tuple[Rule, ...]:
     return tuple(_read_rule(str(name), rule) for name, rule in value.items() if rule is not None)
 
 
-def _read_rule(name: str, value: Any) -> Rule:
+def _read_rule(name: str, value: Mapping[str, object]) -> Rule:
     key = f"sharding.rules.{name}"
-    given = values.fields(key, value, _KEYS)
+    given = values.fields(key, value, _KEYS + _FLAGS)
     match = values.several(f"{key}.match", given.get("match", []), values.text)
     if not match:
         raise ConfigError(f'{key}.match: missing. Give a glob, such as "*.weight", or a list.')
@@ -88,7 +91,7 @@ def _read_rule(name: str, value: Any) -> Rule:
 
 
 def _read_kind(
-    key: str, given: dict[str, Any], field: str, table: Mapping[str, tuple[str, ...]]
+    key: str, given: dict[str, object], field: str, table: Mapping[str, tuple[str, ...]]
 ) -> str | None:
     """The value of `spec` or `parallel`, once the options given with it are known to be its own."""
     kind = values.choice(f"{key}.{field}", given[field], table) if field in given else None
@@ -103,7 +106,7 @@ def _read_kind(
     return kind
 
 
-def _read_spec(key: str, given: dict[str, Any]) -> Spec | None:
+def _read_spec(key: str, given: dict[str, object]) -> Spec | None:
     if "lookup" in given and str(given.get("spec", "auto")).strip().lower() == "auto":
         given = given | {"spec": "chunk"}
     if (kind := _read_kind(key, given, "spec", SPEC_OPTIONS)) is None:
@@ -180,23 +183,20 @@ def _overlapping(boxes: list[Box]) -> tuple[int, int] | None:
     for index, box in sorted(enumerate(boxes), key=lambda entry: entry[1].offsets[dim]):
         active = [entry for entry in active if entry[1].index[dim].stop > box.offsets[dim]]
         for other, earlier in active:
-            edges = zip(box.index, earlier.index, strict=True)
-            if all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in edges):
+            if box.overlap(earlier):
                 return other, index
         active.append((index, box))
     return None
 
 
-def _read_parallel(key: str, given: dict[str, Any]) -> Parallel | None:
+def _read_parallel(key: str, given: dict[str, object]) -> Parallel | None:
     if (kind := _read_kind(key, given, "parallel", PARALLEL_OPTIONS)) is None:
         return None
     parallel = Parallel(
         kind=kind,
         gather_output="gather_output" in given,
         split_input="split_input" in given,
-        fused=values.several(
-            f"{key}.fused", given.get("fused", []), partial(values.integer, least=1)
-        ),
+        fused=values.several(f"{key}.fused", given.get("fused", []), _positive),
         divide=values.several(f"{key}.divide", given.get("divide", []), values.text),
     )
     if parallel.gather_output and parallel.divide:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 
@@ -29,7 +29,7 @@ from shardtrain.plan.pairing import (
     weights_between,
 )
 from shardtrain.plan.placement import check_plain_table, spans_of
-from shardtrain.plan.plan import Style
+from shardtrain.plan.plan import Style, StyleKind
 from shardtrain.plan.rules import Rule
 
 
@@ -163,13 +163,12 @@ def _split(layer: Layer, tensor: int) -> Split:
         for start, length in spans_of(layer.parts)
     ]
     style = Style(
-        kind=cast(Any, parallel.kind),
+        kind=cast(StyleKind, parallel.kind),
         gather_output=parallel.gather_output or parallel.kind == "vocab",
         split_input=parallel.split_input,
     )
-    return Split(
-        layer.claim, style, TensorCut(dim=layer.dim, spans=tuple(zip(*by_part, strict=True)))
-    )
+    cut = TensorCut(dim=layer.dim, spans=tuple(zip(*by_part, strict=True)))
+    return Split(layer.claim, style, cut)
 
 
 def _bias_splits(

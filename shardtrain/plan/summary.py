@@ -55,12 +55,12 @@ def bytes_per_rank(plan: Plan) -> list[int]:
         key: object = (layout.shape, layout.cut, _geometry(layout.placement))
         layouts[key] = layout
         itemsizes[key] += parameter.dtype.itemsize
-    held = [0] * mesh.size("model")
+    held: Counter[tuple[int, int]] = Counter()  # along every other axis, ranks hold copies
     for key, layout in layouts.items():
         for tensor_rank in range(mesh.tensor):
             for shard_rank, numel in _holdings(layout, tensor_rank, mesh.shard):
-                held[shard_rank * mesh.tensor + tensor_rank] += numel * itemsizes[key]
-    return held * mesh.replicate
+                held[shard_rank, tensor_rank] += numel * itemsizes[key]
+    return [held[at.shard, at.tensor] for at in map(mesh.coord, range(mesh.size()))]
 
 
 def fingerprint(plan: Plan) -> str:
@@ -89,9 +89,7 @@ def _holdings(layout: Layout, tensor_rank: int, shard: int) -> Iterator[tuple[in
     if not numel:
         return
     if isinstance(placement, Flat):
-        first, last = (
-            at // placement.chunk for at in (placement.start, placement.start + numel - 1)
-        )
+        first, last = ((placement.start + at) // placement.chunk for at in (0, numel - 1))
         yield from ((rank, placement.span(numel, rank)[1]) for rank in range(first, last + 1))
     elif isinstance(placement, Boxes):
         held = enumerate(placement.held[tensor_rank % len(placement.held)])

@@ -4,7 +4,7 @@ import difflib
 import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardtrain.errors import ConfigError
 
@@ -33,11 +33,11 @@ def wrong(key: str, value: object, expected: str) -> ConfigError:
     return ConfigError(f"{key}: got {reprlib.repr(value)}. Give {expected}.")
 
 
-def fields(key: str, value: object, known: Collection[str]) -> dict[str, Any]:
+def fields(key: str, value: object, known: Collection[str]) -> dict[str, object]:
     """A mapping's entries, less those that `null` removes."""
     if not isinstance(value, Mapping):
         raise wrong(key, value, f"a mapping with the keys {listed(known)}")
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for written, entry in value.items():
         name = _folded(str(written))
         if name not in known:
@@ -99,7 +99,7 @@ def text(key: str, value: object) -> str:
     return value.strip()
 
 
-def several(key: str, value: object, read: Callable[[str, Any], T]) -> tuple[T, ...]:
+def several(key: str, value: object, read: Callable[[str, object], T]) -> tuple[T, ...]:
     """A list, or one item written without the brackets."""
     if not isinstance(value, list | tuple):
         return (read(key, value),)

@@ -18,7 +18,7 @@ def everything(**rule):
 
 def held(plan, name):
     layout = by_name(plan)[name].layout
-    return [layout.boxes(MeshCoord(0, rank, 0)) for rank in range(plan.mesh.shard)]
+    return [layout.boxes(MeshCoord(shard=rank)) for rank in range(plan.mesh.shard)]
 
 
 def test_auto_packs_a_unit_into_one_aligned_buffer():
