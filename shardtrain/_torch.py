@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,9 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 default_store = dist.distributed_c10d._get_default_store
 
 Operator: TypeAlias = torch._ops.OpOverload
+T = TypeVar("T", bound=Tensor)
+Size = tuple[int, ...]
+Function = Callable[..., Any]
 
 _NOTHING = nullcontext()
 custom_sharded_ops = _CUSTOM_SHARDED_OPS
@@ -52,7 +55,7 @@ trunc_normal = torch.nn.init._no_grad_trunc_normal_
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
-def ops_of_spec(spec: type) -> dict[Callable[..., Any], Callable[..., Any]]:
+def ops_of_spec(spec: type) -> dict[Function, Function]:
     """The part of torch's sharded op registry that applies to one spec class alone."""
     return _CUSTOM_SHARDING_SPEC_OPS.setdefault(spec.__qualname__, {})
 
@@ -62,7 +65,7 @@ def allow_foreach(tensor_type: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(tensor_type)
 
 
-def foreach_function(name: str) -> Callable[..., Any] | None:
+def foreach_function(name: str) -> Function | None:
     return getattr(torch, f"_foreach_{name}", None)
 
 
@@ -80,7 +83,7 @@ def accumulates_everywhere() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
+def outside_transforms() -> AbstractContextManager[object]:
     """Hides `torch.func`'s vmap and grad, which would wrap the buffers of collectives."""
     if not torch._C._are_functorch_transforms_active():
         return _NOTHING
@@ -105,12 +108,12 @@ def called_from_initialiser() -> bool:
     return any(frame.f_globals is vars(torch.nn.init) for frame, _ in islice(frames, 12))
 
 
-def fused_optimizer_steps() -> list[Callable[..., Any]]:
+def fused_optimizer_steps() -> list[Function]:
     names = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
     return [getattr(torch, name) for name in names if hasattr(torch, name)]
 
 
-def hooks_of(register: Callable[..., Any]) -> dict[int, Any]:
+def hooks_of(register: Function) -> dict[int, Any]:
     """The dict in which an autograd node keeps the hooks that this method of it registers."""
     handle = register(lambda *args: None)
     hooks: dict[int, Any] = handle.hooks_dict_ref()
@@ -130,13 +133,13 @@ def has_other_holders(tensor: Any) -> bool:
     return bool(tensor._use_count() > 1)
 
 
-def is_made_of_tensors(value: Any) -> bool:
+def is_made_of_tensors(value: object) -> bool:
     return not isinstance(value, LocalTensor) and bool(
         _python_dispatch.is_traceable_wrapper_subclass(value)
     )
 
 
-def present_compiler_stance() -> Callable[[], AbstractContextManager[Any]]:
+def present_compiler_stance() -> Callable[[], AbstractContextManager[object]]:
     """Makes contexts in which `torch.compile` does what it does now."""
     now = torch._dynamo.eval_frame._stance
     return partial(torch.compiler.set_stance, now.stance, force_backend=now.backend)
@@ -146,7 +149,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def saved_tensor_hooks_in_force() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+def saved_tensor_hooks_in_force() -> tuple[Function, Function] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
@@ -200,17 +203,12 @@ def random_states_by_rank(mode: LocalTensorMode) -> dict[int, Any]:
 no_torch_function_override: Any = torch._C._disabled_torch_function_impl
 
 
-def wrapper_tensor(cls: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype) -> Any:
+def wrapper_tensor(cls: type[T], shape: Size, stride: Size, offset: int, dtype: torch.dtype) -> T:
     """A tensor without memory, whose class answers for its device."""
     with torch.inference_mode(False):  # it may become a view of an ordinary tensor
-        return Tensor._make_wrapper_subclass(
-            cls,
-            shape,
-            stride,
-            offset,
-            dtype=dtype,
-            device=torch.device("meta"),
-            dispatch_device=True,
+        meta = torch.device("meta")
+        return make_wrapper(
+            cls, shape, stride, offset, dtype=dtype, device=meta, dispatch_device=True
         )
 
 
@@ -218,15 +216,15 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def takes_device(op: Any) -> bool:
+def takes_device(op: Operator) -> bool:
     return any(arg.name == "device" and arg.kwarg_only for arg in op._schema.arguments)
 
 
-def returns_its_argument(op: Any) -> bool:
+def returns_its_argument(op: Operator) -> bool:
     return any(out.alias_info and out.alias_info.is_write for out in op._schema.returns)
 
 
-def is_operator(func: Any) -> bool:
+def is_operator(func: object) -> bool:
     return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
@@ -267,7 +265,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 @contextmanager
-def pushed(mode: Any) -> Iterator[None]:
+def pushed(mode: TorchDispatchMode) -> Iterator[None]:
     """Inside a mode's own handler, without whatever else its `__enter__` does."""
     _python_dispatch._push_mode(mode)
     try:
@@ -276,11 +274,11 @@ def pushed(mode: Any) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
-def is_mutable(op: Any) -> bool:
+def is_mutable(op: Operator) -> bool:
     return bool(op._schema.is_mutable)
 
 
-def on_rank(value: Any, rank: int) -> Any:
+def on_rank(value: object, rank: int) -> Any:
     return _local_tensor._map_to_rank_local_val(value, rank)
 
 
@@ -302,7 +300,7 @@ def local_tensor(values: list[Tensor]) -> LocalTensor:
     return joined
 
 
-def join_results(op: Any, args: Any, kwargs: dict[str, Any], results: list[Any]) -> Any:
+def join_results(op: Operator, args: Any, kwargs: dict[str, Any], results: list[Any]) -> Any:
     """What a dispatch mode returns for an operation that gave these results, one per rank."""
     first = results[0]
     if op._schema.is_mutable and returns_its_argument(op):
@@ -340,13 +338,13 @@ def local_all_reduce(*args: Any) -> Any:
     return _local_tensor._c10d._local_all_reduce_(*args)
 
 
-def groups_like(group: Any) -> list[list[int]]:
+def groups_like(group: torch.ScriptObject) -> list[list[int]]:
     """The sets of simulated ranks that run a collective on this group side by side."""
     ranks, offsets, *_ = _local_tensor._c10d._prepare_collective_groups(group)
     return [[offset + rank for rank in ranks] for offset in offsets]
 
 
-def temporary_library(namespace: str) -> Any:
+def temporary_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
     """A context whose kernel registrations end with it."""
     return torch.library._scoped_library(namespace, "IMPL")
 
@@ -357,7 +355,7 @@ def new_fake_mode() -> Any:
     return FakeTensorMode(allow_fallback_kernels=False)
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: Operator) -> bool:
     """Such operations reach a dispatch mode whole only in inference mode."""
     try:
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -367,9 +365,9 @@ def is_composite(op: Any) -> bool:
         return False
 
 
-def returns_tensors(op: Any) -> bool:
+def returns_tensors(op: Operator) -> bool:
     return any("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-def result_count(op: Any) -> int:
+def result_count(op: Operator) -> int:
     return len(op._schema.returns)

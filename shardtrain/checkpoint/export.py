@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import safetensors.torch
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from shardtrain import trees
 from shardtrain.checkpoint import format, huggingface, optimizers
+from shardtrain.checkpoint.format import State
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
 from shardtrain.errors import ConfigError
@@ -82,9 +83,8 @@ def _check_target(out: str | os.PathLike[str], reader: Reader, overwrite: bool) 
     is_file = target.suffix.lower() in (*_PICKLES, ".safetensors")
     if "://" in str(out) or target.suffix.lower() in _UNSUPPORTED:
         raise ConfigError(f"Cannot export to {out}. Name {_KINDS}, on a local disk.")
-    if reader.folder.is_local and target.resolve().is_relative_to(
-        os.path.realpath(reader.folder.path)
-    ):
+    source = reader.folder
+    if source.is_local and target.resolve().is_relative_to(os.path.realpath(source.path)):
         raise ConfigError(f"{out} is the checkpoint itself, or inside it. Name another place.")
     if target.exists() and target.is_dir() == is_file:
         raise ConfigError(f"{out} is a {'folder' if is_file else 'file'}. Name another place.")
@@ -95,9 +95,9 @@ def _check_target(out: str | os.PathLike[str], reader: Reader, overwrite: bool) 
     return target
 
 
-def _weights(reader: Reader, ema: bool) -> dict[str, Any]:
+def _weights(reader: Reader, ema: bool) -> State:
     """The state dict, with its tensors not read yet."""
-    weights: dict[str, Any] = reader.value(format.WEIGHTS)
+    weights: State = reader.value(format.WEIGHTS)
     if not ema:
         return weights
     callbacks = reader.value("callbacks") if "callbacks" in reader.header["keys"] else {}
@@ -115,7 +115,7 @@ def _weights(reader: Reader, ema: bool) -> dict[str, Any]:
 
 def whole_checkpoint(
     url: str | os.PathLike[str], device: str | torch.device, *, trusted: bool
-) -> dict[str, Any]:
+) -> State:
     """Lightning's dict, for building a model from."""
     with Reader(url, trusted=trusted) as reader:
         _warn_of_frozen_weights(reader, url)
@@ -123,34 +123,28 @@ def whole_checkpoint(
         return _filled(checkpoint, lambda stored: reader.whole(stored).to(device))
 
 
-def _unread(reader: Reader, weights: dict[str, Any], resumable: bool) -> dict[str, Any]:
+def _unread(reader: Reader, weights: State, resumable: bool) -> State:
     unwanted = () if resumable else ("optimizer_states", "lr_schedulers")
     checkpoint = {key: reader.value(key) for key in reader.header["keys"] if key not in unwanted}
     checkpoint[format.WEIGHTS] = weights
     if "optimizer_states" in checkpoint:
-        checkpoint["optimizer_states"] = list(
-            map(optimizers.by_position, checkpoint["optimizer_states"])
-        )
+        states = checkpoint["optimizer_states"]
+        checkpoint["optimizer_states"] = list(map(optimizers.by_position, states))
     return checkpoint
 
 
-def _stored_in(checkpoint: dict[str, Any]) -> dict[int, StoredTensor]:
+def _stored_in(checkpoint: State) -> dict[int, StoredTensor]:
     """By identity, so that tied weights stay one tensor."""
-    stored: dict[int, StoredTensor] = {}
-    trees.rebuild(
-        checkpoint,
-        lambda v, path: stored.setdefault(id(v), v) if isinstance(v, StoredTensor) else v,
-    )
-    return stored
+    return {id(stored): stored for stored in trees.leaves(checkpoint, StoredTensor)}
 
 
-def _filled(checkpoint: dict[str, Any], read: Callable[[StoredTensor], Tensor]) -> Any:
+def _filled(checkpoint: State, read: Callable[[StoredTensor], Tensor]) -> State:
     tensors = {key: read(tensor) for key, tensor in _stored_in(checkpoint).items()}
-    checkpoint = trees.rebuild(checkpoint, lambda value, path: tensors.get(id(value), value))
+    checkpoint = trees.mapped(checkpoint, StoredTensor, lambda stored: tensors[id(stored)])
     return trees.rebuild(checkpoint, lambda value, path: subclasses.put_together(value))
 
 
-def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumable: bool) -> None:
+def _write_pickle(reader: Reader, weights: State, target: Path, resumable: bool) -> None:
     checkpoint = _unread(reader, weights, resumable)
     for key in checkpoint.keys() & {"hparams_type", "datamodule_hparams_type"}:
         checkpoint[key] = checkpoint[key].__name__  # Lightning makes an AttributeDict for a name
@@ -165,7 +159,7 @@ def _write_pickle(reader: Reader, weights: dict[str, Any], target: Path, resumab
         )
 
 
-def _plain(value: Any, path: trees.Path) -> Any:
+def _plain(value: object, path: trees.Path) -> object:
     """What our own allow-list takes, as something that torch's does."""
     if isinstance(value, PurePath):
         return str(value)
@@ -173,44 +167,36 @@ def _plain(value: Any, path: trees.Path) -> Any:
         return value.item()
     if isinstance(value, np.ndarray):
         return torch.tensor(value) if value.dtype.kind in "biufc" else value.tolist()
-    if isinstance(value, Container):
-        return _with_attributes(trees.rebuild(OmegaConf.to_container(value), _plain, path))
-    if isinstance(value, argparse.Namespace):
-        return _with_attributes(trees.rebuild(vars(value), _plain, path))
+    if isinstance(value, Container | argparse.Namespace):
+        data = OmegaConf.to_container(value) if isinstance(value, Container) else vars(value)
+        return trees.mapped(trees.rebuild(data, _plain, path), dict, _with_attributes)
     if isinstance(value, dict) and format.WORKER_GENERATORS in value:
         return trees.rebuild(value[format.WORKER_DATASET], _plain, path)
     return value
 
 
-def _with_attributes(value: Any) -> Any:
+def _with_attributes(value: State) -> State:
     """So that `cfg.width` still reads. No other class that torch's list takes can do that."""
-    if isinstance(value, list):
-        return list(map(_with_attributes, value))
-    if not isinstance(value, dict):
-        return value
-    config = OrderedDict((key, _with_attributes(item)) for key, item in value.items())
+    config = OrderedDict((k, trees.mapped(v, dict, _with_attributes)) for k, v in value.items())
     names = [key for key in config if isinstance(key, str) and not hasattr(OrderedDict, key)]
     vars(config).update({name: config[name] for name in names})
     return config
 
 
-def _write_safetensors(reader: Reader, weights: dict[str, Any], target: Path) -> None:
+def _write_safetensors(reader: Reader, weights: State, target: Path) -> None:
     """One tensor at a time. The library's own writer wants them all in memory."""
     if others := [name for name, value in weights.items() if not isinstance(value, StoredTensor)]:
         raise ConfigError(
             f"safetensors holds only dense tensors, unlike {others[0]}. Export to a .ckpt."
         )
     names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)  # keeps them aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: State = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
         stored = weights[name]
         start, end = end, end + stored.nbytes
-        header[name] = {
-            "dtype": _dtype_name(stored.dtype),
-            "shape": stored.shape,
-            "data_offsets": [start, end],
-        }
+        dtype = _dtype_name(stored.dtype)
+        header[name] = {"dtype": dtype, "shape": stored.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with _creating(target) as stream, _reading(reader, list(weights.values())) as read:
@@ -227,7 +213,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(json.loads(empty[8:])["x"]["dtype"])
 
 
-def _write_folder(reader: Reader, weights: dict[str, Any], target: Path, name: str | None) -> None:
+def _write_folder(reader: Reader, weights: State, target: Path, name: str | None) -> None:
     models = reader.header.get("transformers", {})
     if not models:
         raise ConfigError(

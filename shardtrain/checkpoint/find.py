@@ -4,7 +4,6 @@ import os
 import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -123,7 +122,7 @@ def misfits(checkpoint: str | os.PathLike[str], module: nn.Module) -> list[str]:
     return describe(missing * strict, extra * strict, misshapen(stored, state))
 
 
-def misshapen(stored: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+def misshapen(stored: format.State, state: Mapping[str, object]) -> list[str]:
     return [
         f"{name} is {list(value.shape)}, saved as {list(stored[name].shape)}"
         for name, value in state.items()

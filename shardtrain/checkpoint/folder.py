@@ -21,6 +21,7 @@ from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-
 from shardtrain.checkpoint import metadata
 from shardtrain.errors import ShardingError
 
+Listing = dict[str, dict[str, Any]]
 # Lightning takes any name with "ckpt_" in it, or "last" at its start, for a checkpoint.
 _SCRATCH = ".shardtrain-partial-"
 _LOCK = ".lock"
@@ -39,7 +40,7 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
 
-    def listing(self) -> dict[str, Any]:
+    def listing(self) -> Listing:
         """Each entry's details by its name, or nothing if this is no folder."""
         self.fs.invalidate_cache()
         try:
@@ -66,16 +67,14 @@ class Folder:
 
 
 class Draft:
-    """One rank's charge of a save: where all ranks write, and how that becomes the checkpoint."""
+    """Rank 0's part of a save: where all ranks write, and how that becomes the checkpoint."""
 
     def __init__(self, url: str) -> None:
         self.target = target = Folder(url)
         self.token = uuid.uuid4().hex[:12]
         self._lock: FileLock | None = None
         target.fs.invalidate_cache()
-        is_folder = target.fs.isdir(target.path) and not (
-            target.is_local and os.path.islink(target.path)
-        )
+        is_folder = (_is_real_folder if target.is_local else target.fs.isdir)(target.path)
         if is_folder:
             _refuse_foreign(target)
         if target.is_local:
@@ -100,12 +99,11 @@ class Draft:
             os.replace(folder / pending, folder / metadata.FILE)
         # From here on `discard` leaves the new files alone. A request that fails may have arrived.
         self.token = ""
-        if not folder.is_local:
-            # `mv` is atomic where the filesystem can rename, but takes its paths for globs.
-            move = folder.fs.cp_file if has_magic(folder.path) else folder.fs.mv
-            move(folder / pending, folder / metadata.FILE)
         if folder.is_local:
             _sync(folder.path)
+        else:  # `mv` is atomic where the filesystem can rename, but takes its paths for globs
+            move = folder.fs.cp_file if has_magic(folder.path) else folder.fs.mv
+            move(folder / pending, folder / metadata.FILE)
         if folder is not self.target:
             _move_into_place(folder.path, self.target.path)
         self._unlock()

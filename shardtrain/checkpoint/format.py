@@ -10,6 +10,8 @@ docs/checkpoints.md describes each.
 
 from typing import Any
 
+State = dict[str, Any]  # Lightning's dict, or a state dict or note inside it
+
 VERSION = 1
 WEIGHTS = "state_dict"
 HEADER = "shardtrain.header"
@@ -30,10 +32,10 @@ def describe(key: str) -> str:
     return f"entry {key.removeprefix(value_key(''))!r}"
 
 
-def reference(key: str, like: str | None) -> dict[str, Any]:
+def reference(key: str, like: str | None) -> State:
     """`like` names the parameter whose layout the tensor had."""
     return {_REFERENCE: key, "like": like}
 
 
-def referred_key(value: Any) -> str | None:
+def referred_key(value: object) -> str | None:
     return value.get(_REFERENCE) if type(value) is dict else None

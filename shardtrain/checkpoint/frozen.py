@@ -37,9 +37,8 @@ def checksums(module: nn.Module, world: World, names: Collection[str] | None = N
 def _sums(at: MeshCoord, layout: Layout, local: Tensor) -> Tensor:
     sums = local.new_zeros(2, dtype=torch.int64)
     if layout.is_first_copy(at):
-        for part in (torch.view_as_real(local).flatten() if local.is_complex() else local).split(
-            _PART
-        ):
+        real = torch.view_as_real(local).flatten() if local.is_complex() else local
+        for part in real.split(_PART):
             sums[0] += part.bfloat16().view(torch.int16).sum()
             sums[1] += part.float().view(torch.int32).sum()
     return sums

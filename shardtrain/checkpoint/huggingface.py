@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.checkpoint.format import State
+
 FILES = ("config.json", "generation_config.json", "adapter_config.json")
 
 
-def describe(module: nn.Module) -> dict[str, dict[str, Any]]:
+def describe(module: nn.Module) -> dict[str, State]:
     """For each outermost model by its name: its config files, and each weight's name in a folder.
 
     Of a model under peft, that is the adapter.
@@ -17,7 +19,7 @@ def describe(module: nn.Module) -> dict[str, dict[str, Any]]:
     # A library that was never imported made none of these modules.
     pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     adapted = getattr(sys.modules.get("peft"), "PeftModel", ())
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, State] = {}
     for name, inner in module.named_modules():
         if not any(name.startswith(f"{outer}.") or not outer for outer in found):
             try:
@@ -30,7 +32,7 @@ def describe(module: nn.Module) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _model(model: Any) -> dict[str, Any]:
+def _model(model: Any) -> State:
     config = json.loads(model.config.to_json_string())
     config["architectures"] = [type(model).__name__]
     config["dtype"] = str(model.dtype).removeprefix("torch.")
@@ -45,7 +47,7 @@ def _model(model: Any) -> dict[str, Any]:
     return {"files": files, "weights": "model.safetensors", "names": names}
 
 
-def _adapter(model: Any) -> dict[str, Any]:
+def _adapter(model: Any) -> State:
     adapter = model.active_adapters[0]
     if model.peft_config[adapter].is_prompt_learning:
         return {"error": "peft computes a prompt adapter's weights by running the model"}
@@ -55,8 +57,5 @@ def _adapter(model: Any) -> dict[str, Any]:
         model, {name: name for name in state}, adapter, save_embedding_layers=False
     )
     config = json.dumps(model.peft_config[adapter].to_dict(), indent=2, default=sorted)
-    return {
-        "files": {"adapter_config.json": config},
-        "weights": "adapter_model.safetensors",
-        "names": names,
-    }
+    files = {"adapter_config.json": config}
+    return {"files": files, "weights": "adapter_model.safetensors", "names": names}

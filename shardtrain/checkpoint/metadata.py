@@ -25,6 +25,8 @@ class Extent(NamedTuple):
 
 @dataclass
 class StoredTensor:
+    """A tensor in a checkpoint that is not read yet: where each box of it lies."""
+
     shape: Shape
     dtype: torch.dtype
     chunks: dict[Box, Extent] = field(default_factory=dict)
@@ -54,7 +56,7 @@ class Index:
 
 
 def encode(index: Index) -> bytes:
-    entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in index.values}
+    entries: dict[str, dcp.STORAGE_TYPES] = {k: dcp.BytesStorageMetadata() for k in index.values}
     places = {dcp.MetadataIndex(key): _torch.StorageInfo(*at) for key, at in index.values.items()}
     for key, tensor in index.tensors.items():
         chunks = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in tensor.chunks]
@@ -88,11 +90,13 @@ def decode(data: bytes) -> Index:
 class _Record:
     """Stands in for each of DCP's classes, so that those of any torch version can be read."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
 
 class _Properties(_Record):
+    """DCP's TensorProperties, of which only the dtype is needed."""
+
     def __setstate__(self, state: Any) -> None:
         self.dtype = state["dtype"] if isinstance(state, dict) else state[0]
 
@@ -100,7 +104,7 @@ class _Properties(_Record):
 class _InertUnpickler(pickle.Unpickler):
     """Imports nothing, and calls nothing that the file names."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if (module, name) == ("torch", "Size"):

@@ -1,12 +1,12 @@
 """Optimizer state by parameter name, where torch keeps it by position."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardtrain import _torch
+from shardtrain.checkpoint.format import State
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import subclasses
@@ -18,7 +18,7 @@ from shardtrain.trees import Path, rebuild
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-def by_name(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
+def by_name(optimizer: Optimizer, module: nn.Module) -> State:
     state = rebuild(optimizer.state_dict(), lambda value, path: subclasses.taken_apart(value))
     if not _is_usual(state):
         return state
@@ -31,22 +31,22 @@ def by_name(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
     return _rekeyed(state, keys)
 
 
-def by_position(state: dict[str, Any]) -> dict[str, Any]:
+def by_position(state: State) -> State:
     if not _is_usual(state):
         return state
     keys = [key for group in state["param_groups"] for key in group["params"]]
     return _rekeyed(state, {key: number for number, key in enumerate(keys)})
 
 
-def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, world: World) -> None:
+def restore(optimizer: Optimizer, state: State, module: nn.Module, world: World) -> None:
     """Load state that is keyed by name or by position, and whole or sharded."""
-    parameters: dict[Any, Tensor] = {}
+    parameters: dict[object, Tensor] = {}
     if _is_usual(state):
         state = {**state, "param_groups": _in_present_order(state, optimizer, module)}
         for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
             parameters.update(zip(saved["params"], group["params"], strict=True))
 
-    def place(value: Any, path: Path) -> Any:
+    def place(value: object, path: Path) -> object:
         if not isinstance(value, Tensor) or isinstance(value, Sharded):
             return value
         if _torch.is_made_of_tensors(value):  # its first step shards what is inside
@@ -58,20 +58,19 @@ def restore(optimizer: Optimizer, state: dict[str, Any], module: nn.Module, worl
             return Sharded(shard.like(local_part(value, shard.layout, world).to(world.device)))
         return world.own(value.clone())  # it may lie in a mapped file
 
-    def assemble(value: Any, path: Path) -> Any:
-        whole = subclasses.put_together(value)
-        return (
-            value if whole is value else subclasses.with_inner(whole, lambda t: t.to(world.device))
-        )
+    def assemble(value: object, path: Path) -> object:
+        if (whole := subclasses.put_together(value)) is value:
+            return value
+        return subclasses.with_inner(whole, lambda inner: inner.to(world.device))
 
     optimizer.load_state_dict(by_position(rebuild(rebuild(state, place), assemble)))
 
 
-def _is_usual(state: Mapping[str, Any]) -> bool:
+def _is_usual(state: State) -> bool:
     return "state" in state and "param_groups" in state
 
 
-def _rekeyed(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
+def _rekeyed(state: State, keys: Mapping[object, object]) -> State:
     return {
         **state,
         "state": {keys.get(key, key): value for key, value in state["state"].items()},
@@ -82,9 +81,7 @@ def _rekeyed(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _in_present_order(
-    state: dict[str, Any], optimizer: Optimizer, module: nn.Module
-) -> list[dict[str, Any]]:
+def _in_present_order(state: State, optimizer: Optimizer, module: nn.Module) -> list[State]:
     """Keys that name no parameter, being numbers or since renamed, fill the gaps in order."""
     kind, saved_groups = type(optimizer).__name__, state["param_groups"]
     advice = "Configure the optimizer as it was, or load only the weights."

@@ -16,6 +16,7 @@ import torch
 from omegaconf import DictConfig, ListConfig, base, nodes
 
 from shardtrain.errors import ShardingError
+from shardtrain.trees import Tree
 
 # Beyond torch's own list: plain data that hyperparameters and callbacks' state often hold.
 _ALLOWED: list[Any] = [
@@ -33,23 +34,17 @@ class UntrustedError(ShardingError):
 
 def trusts(weights_only: bool | None) -> bool:
     """As `torch.load` decides."""
-    if weights_only is None:
-        return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in (
-            "1",
-            "y",
-            "yes",
-            "true",
-        )
-    return not weights_only
+    forced = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower()
+    return forced in ("1", "y", "yes", "true") if weights_only is None else not weights_only
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()
 
 
-def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Any:
+def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Tree:
     """A file that is given by its path is mapped, not read."""
     already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
     try:

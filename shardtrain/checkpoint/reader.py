@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +14,14 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.checkpoint import format, metadata, pickles
-from shardtrain.checkpoint.folder import Folder
+from shardtrain.checkpoint.folder import Folder, Listing
 from shardtrain.checkpoint.metadata import Extent, Index, StoredTensor
 from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
-from shardtrain.trees import Path, rebuild
+from shardtrain.trees import Path, Tree, rebuild
 
 _ADVICE = "Copy it again, or use an earlier checkpoint."
+_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, struct.error, zipfile.BadZipFile)
 _DIRECTORY = 4096  # bytes at the end of a tensor's zip archive that hold its list of records
 
 
@@ -30,14 +30,16 @@ class Reader:
 
     def __init__(self, url: str | os.PathLike[str], *, trusted: bool = False) -> None:
         self.folder, self.url, self._trusted = Folder(url), os.fspath(url), trusted
-        self._stream: tuple[str, Any] | None = None
+        self._stream: tuple[str, io.BufferedIOBase] | None = None
         self._buffer = np.empty(0, np.uint8)  # used again, since fresh pages cost more than a read
         listing = self.folder.listing()
         self.index = self._read_index(listing)
         for name, size in self.index.file_sizes().items():
             if name not in listing:
                 raise ShardingError(f"{self.url} is incomplete: {name} is missing. {_ADVICE}")
-            if (found := self._size(listing[name])) < size:
+            entry = listing[name]
+            found = os.path.getsize(entry["name"]) if entry.get("islink") else int(entry["size"])
+            if found < size:
                 raise ShardingError(
                     f"{self.url} is incomplete: {name} is truncated, to {found} of {size} bytes."
                     f" {_ADVICE}"
@@ -55,10 +57,7 @@ class Reader:
             self._stream[1].close()
             self._stream = None
 
-    def _size(self, entry: dict[str, Any]) -> int:
-        return int(os.path.getsize(entry["name"]) if entry.get("islink") else entry["size"])
-
-    def _read_index(self, listing: dict[str, Any]) -> Index:
+    def _read_index(self, listing: Listing) -> Index:
         if metadata.FILE not in listing:
             raise ShardingError(self._why_no_checkpoint(listing))
         try:
@@ -72,7 +71,7 @@ class Reader:
                 f"{self.url} is damaged: {metadata.FILE} cannot be read ({error}). {_ADVICE}"
             ) from None
 
-    def _why_no_checkpoint(self, listing: dict[str, Any]) -> str:
+    def _why_no_checkpoint(self, listing: Listing) -> str:
         if not self.folder.fs.exists(self.folder.path):
             return f"{self.url} does not exist. Check the path, and that all nodes can reach it."
         if not self.folder.fs.isdir(self.folder.path):
@@ -84,14 +83,14 @@ class Reader:
             f" missing. {_ADVICE}"
         )
 
-    def _read_header(self) -> dict[str, Any]:
+    def _read_header(self) -> format.State:
         if format.HEADER not in self.index.values:
             raise ShardingError(
                 f"{self.url} is a DCP folder that shardtrain did not write. Convert it with"
                 " torch.distributed.checkpoint.format_utils, and load the weights yourself."
             )
         with self:
-            header: dict[str, Any] = self.entry(format.HEADER)
+            header = self.entry(format.HEADER)
         if header["version"] > format.VERSION:
             raise ShardingError(
                 f"{self.url} has format version {header['version']}, and this shardtrain reads up"
@@ -99,7 +98,7 @@ class Reader:
             )
         return header
 
-    def entry(self, key: str) -> Any:
+    def entry(self, key: str) -> Tree:
         where = f"The {format.describe(key)} of {self.url}"
         with self._reading(self.index.values[key]) as data:
             _records(data)
@@ -108,12 +107,12 @@ class Reader:
 
     def value(
         self,
-        key: Any,
-        resolve: Callable[[StoredTensor, str | None], Any] = lambda stored, like: stored,
-    ) -> Any:
+        key: object,
+        resolve: Callable[[StoredTensor, str | None], object] = lambda stored, like: stored,
+    ) -> Tree:
         """A value of Lightning's dict. `resolve` gets each tensor and its parameter's name."""
 
-        def visit(value: Any, path: Path) -> Any:
+        def visit(value: Tree, path: Path) -> object:
             stored = format.referred_key(value)
             return value if stored is None else resolve(self.index.tensors[stored], value["like"])
 
@@ -122,14 +121,14 @@ class Reader:
     def whole(self, stored: StoredTensor) -> Tensor:
         with _torch.without_modes():
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.fill(stored, [(Box((0,) * len(stored.shape), stored.shape), tensor)])
+        self.fill(stored, [(Box.whole(stored.shape), tensor)])
         return tensor
 
     def fill(self, stored: StoredTensor, targets: Iterable[tuple[Box, Tensor]]) -> None:
         """Copy these boxes of a stored tensor, reading each chunk that they touch once."""
         targets = list(targets)
         for box, extent in stored.chunks.items() if targets else ():
-            shared = [(part, *target) for target in targets if (part := _overlap(box, target[0]))]
+            shared = [(part, *target) for target in targets if (part := box.overlap(target[0]))]
             if shared:
                 with self._reading(extent) as data, _torch.without_modes():
                     elements = torch.frombuffer(_records(data)["data/0"], dtype=stored.dtype)
@@ -151,15 +150,7 @@ class Reader:
             if self._stream[1].readinto(data) != extent.length:
                 raise EOFError("it ends early")
             yield data
-        except (
-            OSError,
-            EOFError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-            struct.error,
-            zipfile.BadZipFile,
-        ) as error:
+        except _DAMAGE as error:
             raise ShardingError(
                 f"{self.url} is damaged: {extent.file} cannot be read at byte {extent.offset}"
                 f" ({error}). {_ADVICE}"
@@ -181,17 +172,6 @@ def _records(data: memoryview) -> dict[str, memoryview]:
         if entry.CRC and zlib.crc32(record) != entry.CRC:  # torch can be told to write none
             raise ValueError("its checksum is wrong")
     return records
-
-
-def _overlap(one: Box, other: Box) -> Box | None:
-    offsets, sizes = [], []
-    for start, size, other_start, other_size in zip(*one, *other, strict=True):
-        low, high = max(start, other_start), min(start + size, other_start + other_size)
-        if low >= high:
-            return None
-        offsets.append(low)
-        sizes.append(high - low)
-    return Box(tuple(offsets), tuple(sizes))
 
 
 def _within(part: Box, outer: Box) -> tuple[slice, ...]:

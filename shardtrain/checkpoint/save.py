@@ -17,7 +17,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
 
 T = TypeVar("T")
-Receipt = list[tuple[str, Box | None, Extent]]
+Extents = list[tuple[str, Box | None, Extent]]
 
 
 def together(ranks: Objects, tag: str, work: Callable[[], T]) -> T:
@@ -36,19 +36,18 @@ def save(snapshot: Snapshot, url: str, rank: int, ranks: Objects) -> None:
     _raise_first([refusal], f"saving {url}", failure)
     name = f"__{rank}_{place[1]}.distcp"
     # As bytes, so that only rank 0 spends time on reading them.
-    receipt, failure = _attempt(lambda: pickle.dumps(_write(snapshot, Folder(place[0]), name)))
-    receipts, failures = zip(
-        *ranks.gather_objects((receipt, _described(failure)), tag), strict=True
-    )
+    extents, failure = _attempt(lambda: pickle.dumps(_write(snapshot, Folder(place[0]), name)))
+    answers = ranks.gather_objects((extents, _described(failure)), tag)
+    written, failures = zip(*answers, strict=True)
     if draft and not any(failures):
-        _, failure = _attempt(lambda: _commit(draft, snapshot, set(receipts)))
+        _, failure = _attempt(lambda: _commit(draft, snapshot, set(written)))
     if draft and (failure or any(failures)):
         draft.discard()
     late = ranks.broadcast_object(_described(failure), tag)
     _raise_first([*failures] if any(failures) else [late], f"saving {url}", failure)
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def _attempt(work: Callable[[], object]) -> tuple[Any, Exception | None]:
     try:
         return work(), None
     except Exception as error:  # filesystems raise their clients' errors
@@ -71,20 +70,20 @@ def _raise_first(failures: list[str | None], tag: str, cause: Exception | None) 
             raise ShardingError(f"{tag[0].upper()}{tag[1:]} failed{where}. {failure}") from own
 
 
-def _write(snapshot: Snapshot, folder: Folder, name: str) -> Receipt:
-    receipt: Receipt = []
+def _write(snapshot: Snapshot, folder: Folder, name: str) -> Extents:
+    extents: Extents = []
     if folder.is_local:
         folder.fs.makedirs(folder.path, exist_ok=True)  # NFS may not show it yet
     with folder.create(name) as stream, _torch.without_modes():
         for key, data in snapshot.values.items():
-            receipt.append((key, None, Extent(name, stream.tell(), len(data))))
+            extents.append((key, None, Extent(name, stream.tell(), len(data))))
             stream.write(data)
         for key, box, piece in snapshot.pieces:
             start = stream.tell()
             _write_tensor(piece, stream)
             folder.start_flushing(stream, start)
-            receipt.append((key, box, Extent(name, start, stream.tell() - start)))
-    return receipt
+            extents.append((key, box, Extent(name, start, stream.tell() - start)))
+    return extents
 
 
 def _write_tensor(piece: Tensor, stream: IO[bytes]) -> None:
@@ -95,10 +94,10 @@ def _write_tensor(piece: Tensor, stream: IO[bytes]) -> None:
     torch.save(piece.new_empty(0).set_(storage, 0, piece.shape, piece.stride()), stream)
 
 
-def _commit(draft: Draft, snapshot: Snapshot, receipts: set[bytes]) -> None:
+def _commit(draft: Draft, snapshot: Snapshot, written: set[bytes]) -> None:
     index = Index(snapshot.tensors)
-    for receipt in receipts:
-        for key, box, extent in pickle.loads(receipt):
+    for extents in written:
+        for key, box, extent in pickle.loads(extents):
             if box is None:
                 index.values[key] = extent
             elif key in index.tensors:

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import Container, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.cli.overrides import key_of
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
+from shardtrain.trees import Tree
 
 _SECTIONS = ("model", "data", "trainer", "strategy", "sharding", "callbacks", "logger", "check")
 _KEYS = (*_SECTIONS, "seed", "run_dir", "ckpt_path", "dry_run")
@@ -33,7 +33,7 @@ def compose(overrides: list[str]) -> DictConfig:
     return cfg
 
 
-def resolved(node: Any) -> Any:
+def resolved(node: Container) -> Tree:
     with config_errors():
         return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
 

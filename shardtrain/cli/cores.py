@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -26,7 +25,7 @@ def cores_per_rank(cfg: DictConfig) -> int:
     return 1 + max(workers, default=0) + (cfg.trainer.accelerator != "cpu")
 
 
-def _workers(node: Any) -> Iterator[int]:
+def _workers(node: object) -> Iterator[int]:
     """At any depth, given or as the default of a `_target_`."""
     if not isinstance(node, DictConfig):
         return

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
@@ -62,5 +61,5 @@ def _module(cfg: DictConfig) -> LightningModule:
     return module
 
 
-def _data(cfg: DictConfig) -> dict[str, Any]:
+def _data(cfg: DictConfig) -> dict[str, object]:
     return {"datamodule": job.build_datamodule(cfg)}

@@ -2,7 +2,6 @@
 
 import random
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,8 @@ _SAMPLE_TOKENS = 100
 
 
 class Start(Callback):
+    """Writes the run's config, seeds each data rank, and shows the plan."""
+
     def __init__(self, cfg: DictConfig) -> None:
         self.cfg = cfg
 
@@ -49,7 +50,7 @@ class Finish(Callback):
         self.checkpoint = checkpoint
         self.saved_step: int | None = None
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if trainer.global_step >= trainer.max_steps > 0:
             trainer.should_stop = True  # which makes Lightning validate
             self._save(trainer)  # later on, Lightning counts the unfinished epoch as done

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
@@ -21,7 +21,9 @@ from shardtrain.init import deferred_init
 from shardtrain.plan import values
 from shardtrain.tasks.extras import require
 from shardtrain.tasks.stream import SampleStream
+from shardtrain.trees import Tree, mapped
 
+T = TypeVar("T")
 # A recipe may set these, and still run under strategy=ddp for comparison.
 SHARDED_ONLY = ("async_save", "save_trainable_only")
 
@@ -58,7 +60,7 @@ def require_data(module: LightningModule, datamodule: LightningDataModule | None
         )
 
 
-def trainer_args(cfg: DictConfig) -> dict[str, Any]:
+def trainer_args(cfg: DictConfig) -> targets.Settings:
     """The Trainer's arguments, with the callbacks, and without the strategy and the loggers."""
     import_from_working_directory()
     settings = resolved(cfg.trainer)
@@ -83,7 +85,7 @@ def build_strategy(cfg: DictConfig) -> Strategy:
     if is_single(cfg) and cfg.trainer.accelerator == "cuda":
         devices = resolved(cfg.trainer)["devices"]
         settings["device"] = str(torch.device("cuda", 0 if devices == 1 else devices[0]))
-    return _require_kind("strategy", targets.build("strategy", settings), Strategy)
+    return _require_kind("strategy", targets.build("strategy", settings), Strategy)  # type: ignore[type-abstract]
 
 
 def build_loggers(cfg: DictConfig) -> list[Logger]:
@@ -97,13 +99,11 @@ def _build_named(section: str, node: DictConfig) -> list[Any]:
     return [targets.build(f"{section}.{name}", entry) for name, entry in entries if entry]
 
 
-def _built(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_built(key, item) for item in value]
-    return targets.build(key, value) if isinstance(value, dict) and "_target_" in value else value
+def _built(key: str, value: Tree) -> Tree:
+    return mapped(value, dict, lambda one: targets.build(key, one) if "_target_" in one else one)
 
 
-def _require_kind(key: str, built: Any, kind: type) -> Any:
+def _require_kind(key: str, built: object, kind: type[T]) -> T:
     if not isinstance(built, kind):
         raise ConfigError(
             f"{key}._target_: {type(built).__name__} is not a {kind.__name__}. "

@@ -8,16 +8,19 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from shardtrain.patching import patched
+from shardtrain.strategy import internals
 
-Row = Mapping[str, Any]
+Row = Mapping[str, str]
 
 
 class MetricsFile(Logger):
+    """Appends rows, and first cuts off those that a restart will log again."""
+
     def __init__(self, path: str) -> None:
         super().__init__()
         self.path = Path(path)
@@ -37,7 +40,7 @@ class MetricsFile(Logger):
     def save_dir(self) -> str:
         return str(self.path.parent)
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, *_: object, **__: object) -> None:
         """They are in the run's config.yaml."""
 
     @rank_zero_only
@@ -48,7 +51,7 @@ class MetricsFile(Logger):
         if self.is_early:
             self._early = {key for key in self._early if key[0] == step}
             self._early.update((step, name) for name in names)
-        row: dict[str, Any] = {"step": step, **{name: float(metrics[name]) for name in names}}
+        row = {"step": step} | {name: float(metrics[name]) for name in names}
         if "epoch" in metrics:
             row["epoch"] = int(metrics["epoch"])
         if not self._columns:  # a restart goes through the steps since its checkpoint again
@@ -58,7 +61,7 @@ class MetricsFile(Logger):
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
 
-    def _rewrite(self, row: Mapping[str, Any], keep: Callable[[Row], bool]) -> None:
+    def _rewrite(self, row: Mapping[str, object], keep: Callable[[Row], bool]) -> None:
         """Give the file `row`'s columns too, and cut it at the first row not to `keep`."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
@@ -85,18 +88,19 @@ def _is_earlier(step: int | None, names: list[str], old: Row) -> bool:
 class LogBeforeSaving(Callback):
     """Lightning logs a step after its checkpoint, so a kill in between would lose the row."""
 
-    def on_save_checkpoint(self, trainer: Any, *_: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, *_: object) -> None:
         files = [logger for logger in trainer.loggers if isinstance(logger, MetricsFile)]
         if not (files and trainer.training) or trainer.interrupted:
             return
-        loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-        batches, epochs = loop.batch_progress.current, trainer.fit_loop.epoch_progress.current
+        batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         with ExitStack() as stack:
-            stack.enter_context(patched(trainer, "_loggers", files))
+            stack.enter_context(internals.loggers.patched(trainer, [*files]))
             for file in files:
                 stack.enter_context(patched(file, "is_early", True))
             if batches.processed > batches.completed:
-                connector.update_train_step_metrics()
+                internals.log_step(trainer)
             elif epochs.processed > epochs.completed:
-                with patched(loop, "_batches_that_stepped", loop._batches_that_stepped - 1):
-                    connector.log_metrics(connector.metrics["log"])
+                last = internals.logged_steps.get(trainer) - 1
+                with internals.logged_steps.patched(trainer, last):
+                    internals.log_metrics(trainer, internals.metrics.get(trainer)["log"])

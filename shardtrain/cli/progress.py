@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -15,6 +14,8 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 class StepBar(ProgressBar):
+    """Counts optimizer steps across epochs, and prints each validation's figures."""
+
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
@@ -27,8 +28,8 @@ class StepBar(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        say(kwargs.get("sep", " ").join(map(str, args)))
+    def print(self, *args: object, sep: str = " ", **_: object) -> None:
+        say(sep.join(map(str, args)))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._enabled:
@@ -48,7 +49,7 @@ class StepBar(ProgressBar):
         if console.is_interactive:
             self._bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if self._bar is None:
             return
         task, step = self._bar.tasks[0], trainer.global_step
@@ -67,7 +68,7 @@ class StepBar(ProgressBar):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_exception(self, trainer: Trainer, *_: object, **__: object) -> None:
         self._close()
 
     def _close(self) -> None:

@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 from lightning.pytorch.strategies import Strategy
@@ -64,7 +63,7 @@ def write_config(cfg: DictConfig) -> None:
     partial.replace(file)
 
 
-def changes(cfg: DictConfig) -> dict[str, tuple[Any, Any]]:
+def changes(cfg: DictConfig) -> dict[str, tuple[object, object]]:
     """Each key that differs from the last start in this folder, with its old and new value."""
     try:
         saved = yaml.safe_load((Path(cfg.run_dir) / "config.yaml").read_bytes())
@@ -129,7 +128,7 @@ def _timestamp() -> str:
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
 
 
-def _leaves(key: str, node: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(key: str, node: object) -> Iterator[tuple[str, object]]:
     if isinstance(node, dict):
         for name, child in node.items():
             yield from _leaves(f"{key}.{name}".lstrip("."), child)

@@ -13,13 +13,16 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
 
+Target = Callable[..., object]
+Settings = dict[str, Any]
+
 _HYDRA_KEYS = {"_target_", "_partial_", "_recursive_", "_convert_", "_args_"}
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 # Only these annotations are relied on: a user's own may be loose, as in `lr: int = 0.1`.
 _TYPED_PACKAGES = ("shardtrain.", "lightning.")
 
 
-def build(key: str, settings: Any, **extra: Any) -> Any:
+def build(key: str, settings: Settings, **extra: object) -> Any:
     """`settings` is plain data. A fault inside the user's own constructor keeps its traceback."""
     target = locate(key, settings)
     arguments = {name: value for name, value in settings.items() if name not in _HYDRA_KEYS}
@@ -35,7 +38,7 @@ def build(key: str, settings: Any, **extra: Any) -> Any:
     raise cause or ConfigError(f"{key}: cannot be built.")
 
 
-def locate(key: str, settings: Any) -> Callable[..., Any]:
+def locate(key: str, settings: object) -> Target:
     path = settings.get("_target_") if isinstance(settings, Mapping) else None
     if not isinstance(path, str):
         raise ConfigError(
@@ -51,10 +54,10 @@ def locate(key: str, settings: Any) -> Callable[..., Any]:
         ) from None
     if not callable(target):
         raise ConfigError(f"{key}._target_: {path} is not a class. Give module.Class.")
-    return typing.cast(Callable[..., Any], target)
+    return target
 
 
-def check_arguments(key: str, target: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+def check_arguments(key: str, target: Target, given: Settings) -> Settings:
     parameters = parameters_of(target)
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for name in given.keys() - parameters.keys():
@@ -63,26 +66,26 @@ def check_arguments(key: str, target: Callable[..., Any], given: dict[str, Any])
     if not getattr(target, "__module__", "").startswith(_TYPED_PACKAGES):
         return given
     return {
-        name: _typed(f"{key}.{name}", value, getattr(parameters.get(name), "annotation", Any))
+        name: _typed(f"{key}.{name}", value, getattr(parameters.get(name), "annotation", object))
         for name, value in given.items()
     }
 
 
-def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(target: Target) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(target).parameters
     except (TypeError, ValueError):  # a built-in, which may take anything
         return {"": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
 
 
-def _require_complete(key: str, target: Callable[..., Any], given: set[str]) -> None:
+def _require_complete(key: str, target: Target, given: set[str]) -> None:
     for name, p in parameters_of(target).items():
         variable = p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         if p.default is p.empty and not variable and name not in given:
             raise ConfigError(f"{key}.{name}: {_name(target)} needs it. Add {key}.{name}=VALUE.")
 
 
-def _typed(key: str, value: Any, annotation: Any) -> Any:
+def _typed(key: str, value: object, annotation: object) -> object:
     """The value, if it suits an annotation that is made of scalars alone."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
@@ -103,5 +106,5 @@ def _expected(kinds: tuple[type, ...]) -> str:
     return values.listed(_SCALARS.get(kind, "null") for kind in kinds)
 
 
-def _name(target: Callable[..., Any]) -> str:
+def _name(target: Target) -> str:
     return getattr(target, "__name__", "it")

@@ -1,9 +1,7 @@
 """Train one job."""
 
 from pathlib import Path
-from typing import Any
 
-from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -22,7 +20,7 @@ from shardtrain.comm.real import leave_at_exit
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
-from shardtrain.strategy import launcher
+from shardtrain.strategy import internals, launcher
 from shardtrain.strategy.signals import SaveOnSignal
 
 
@@ -49,7 +47,7 @@ def train(cfg: DictConfig) -> None:
     network.allow_connections(ranks.world_size(cfg))
     move_to_fresh_store()
     # Before the other ranks start, so that they inherit their share of the cores.
-    _set_num_threads_if_needed(ranks.ranks_per_node(cfg))
+    internals.share_out_threads(ranks.ranks_per_node(cfg))
     try:
         with launcher.launching():  # under Lightning's own strategies too
             trainer.fit(module, datamodule=datamodule, ckpt_path=resume)
@@ -65,7 +63,7 @@ def train(cfg: DictConfig) -> None:
 
 
 def _trainer(cfg: DictConfig) -> Trainer:
-    args: dict[str, Any] = job.trainer_args(cfg)
+    args = job.trainer_args(cfg)
     callbacks = [Start(cfg), LogBeforeSaving(), *args.pop("callbacks")]
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if args.get("enable_progress_bar", True) and not has_bar:

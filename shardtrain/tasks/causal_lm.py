@@ -24,8 +24,8 @@ class CausalLM(LanguageModel):
         self,
         *,
         pretrained: str | None = None,
-        config: dict[str, Any] | None = None,
-        lora: dict[str, Any] | None = None,
+        config: dict[str, object] | None = None,
+        lora: dict[str, object] | None = None,
         optimizer: str = "adamw",
         lr: float = 1e-4,
         weight_decay: float = 0.1,
@@ -33,14 +33,7 @@ class CausalLM(LanguageModel):
         decay_steps: int | None = None,
         prompt: str | None = None,
     ) -> None:
-        super().__init__(
-            optimizer=optimizer,
-            lr=lr,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            decay_steps=decay_steps,
-            prompt=prompt,
-        )
+        super().__init__(optimizer, lr, weight_decay, warmup_steps, decay_steps, prompt)
         self.save_hyperparameters(logger=False)
         shape = _config(pretrained, dict(config or {}))
         self.vocab_size = shape.vocab_size
@@ -54,7 +47,7 @@ class CausalLM(LanguageModel):
         return self.net(input_ids=tokens, use_cache=False).logits
 
 
-def _config(pretrained: str | None, settings: dict[str, Any]) -> Any:
+def _config(pretrained: str | None, settings: dict[str, object]) -> Any:
     transformers = require("transformers", "model")
     model_type = settings.pop("model_type", None)
     if pretrained is None and model_type is None:
@@ -113,7 +106,7 @@ def _network(shape: Any, pretrained: str | None) -> nn.Module:
     return net
 
 
-def _with_lora(net: nn.Module, settings: dict[str, Any]) -> nn.Module:
+def _with_lora(net: nn.Module, settings: dict[str, object]) -> nn.Module:
     peft = require("peft", "model.lora")
     try:
         return peft.get_peft_model(net, peft.LoraConfig(**settings))

@@ -22,6 +22,8 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as sur
 
 
 class Piece(NamedTuple):
+    """As much of a document as is tokenised at once."""
+
     text: str
     ends_document: bool
 

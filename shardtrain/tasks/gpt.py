@@ -11,6 +11,8 @@ from shardtrain.tasks.settings import require_at_least
 
 
 class Attention(nn.Module):
+    """Causal self-attention."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.head_dim, self.dropout = width // heads, dropout
@@ -26,6 +28,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """A feed-forward layer, four times as wide inside."""
+
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.dropout = dropout
@@ -37,6 +41,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each with a norm before it and a residual around it."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.attn_norm = nn.LayerNorm(width)
@@ -50,6 +56,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A decoder with learned positions, whose head is tied to its embedding."""
+
     def __init__(
         self, vocab_size: int, context: int, width: int, layers: int, heads: int, dropout: float
     ) -> None:
@@ -92,14 +100,7 @@ class GPT(LanguageModel):
         decay_steps: int | None = None,
         prompt: str | None = None,
     ) -> None:
-        super().__init__(
-            optimizer=optimizer,
-            lr=lr,
-            weight_decay=weight_decay,
-            warmup_steps=warmup_steps,
-            decay_steps=decay_steps,
-            prompt=prompt,
-        )
+        super().__init__(optimizer, lr, weight_decay, warmup_steps, decay_steps, prompt)
         sizes = {"vocab_size": vocab_size, "width": width, "layers": layers, "heads": heads}
         require_at_least(1, "model", context=context, **sizes)
         if not 0 <= dropout < 1:

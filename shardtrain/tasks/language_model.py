@@ -26,7 +26,6 @@ class LanguageModel(LightningModule):
 
     def __init__(
         self,
-        *,
         optimizer: str,
         lr: float,
         weight_decay: float,

@@ -11,6 +11,8 @@ from shardtrain.tasks.stream import SampleStream, hold_out
 
 
 class TwoTables(nn.Module):
+    """Scores a user and an item from their embeddings."""
+
     def __init__(self, users: int, items: int, width: int) -> None:
         super().__init__()
         self.users, self.items = nn.Embedding(users, width), nn.Embedding(items, width)

@@ -5,8 +5,8 @@ takes the next `batch_size * ranks` samples, so a single number says how far the
 """
 
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import cast
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -60,16 +60,16 @@ class SampleStream(LightningDataModule):
         dataset, (rank, ranks) = self.datasets()[1], self.data_rank()
         return self._loader(dataset, DistributedSampler(dataset, ranks, rank, shuffle=False))
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def on_before_batch_transfer(self, batch: object, dataloader_idx: int) -> object:
         # Counted here and not in the sampler, which runs ahead of training.
         if self.trainer is not None and self.trainer.training:
             self.position += self.batch_size * self.data_rank()[1]
         return batch
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         return {"position": self.position, "seed": self.seed}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.position, self.seed = state_dict["position"], state_dict["seed"]
 
     def data_rank(self) -> tuple[int, int]:
@@ -90,10 +90,10 @@ class _EpochSampler(DistributedSampler[int]):
     Being a DistributedSampler keeps Lightning from wrapping it in another.
     """
 
-    def __init__(self, stream: SampleStream, dataset: Any) -> None:
+    def __init__(self, stream: SampleStream, dataset: Dataset) -> None:
         rank, ranks = stream.data_rank()
         super().__init__(dataset, ranks, rank)
-        self.stream, self.size = stream, len(dataset)
+        self.stream, self.size = stream, len(cast(Sized, dataset))
 
     def __iter__(self) -> Iterator[int]:
         stream, start = self.stream, self.stream.position
@@ -112,8 +112,8 @@ class _EpochSampler(DistributedSampler[int]):
         raise TypeError("An epoch's length depends on where it starts.")
 
 
-def hold_out(dataset: Any, samples: int) -> tuple[Dataset, Dataset]:
+def hold_out(dataset: Dataset, samples: int) -> tuple[Dataset, Dataset]:
     """Split off the last `samples` for validation, or a tenth of the data if that is less."""
-    size = len(dataset)
+    size = len(cast(Sized, dataset))
     cut = size - max(min(samples, size // 10), 1)
     return Subset(dataset, range(cut)), Subset(dataset, range(cut, size))

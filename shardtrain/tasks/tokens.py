@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,13 @@ TOKEN_SUFFIXES = {".bin", ".npy"}
 
 
 class ByteTokenizer:
+    """Each byte of UTF-8 is a token."""
+
     vocab_size = 256
     end_of_document: Sequence[int] = ()
     identity = "bytes"
 
-    def encode(self, text: str) -> Any:
+    def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
 
     def decode(self, tokens: list[int]) -> str:
@@ -32,6 +34,8 @@ class ByteTokenizer:
 
 
 class PretrainedTokenizer:
+    """A tokenizer of transformers. `identity` changes whenever its vocabulary does."""
+
     def __init__(self, name: str) -> None:
         transformers = require("transformers", "data.tokenizer")
         try:
@@ -45,7 +49,7 @@ class PretrainedTokenizer:
         self.end_of_document = [] if self.inner.eos_token_id is None else [self.inner.eos_token_id]
         self.identity = repr((name, sorted(self.inner.get_vocab().items())))
 
-    def encode(self, text: str) -> Any:
+    def encode(self, text: str) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
@@ -56,6 +60,8 @@ Tokenizer = ByteTokenizer | PretrainedTokenizer
 
 
 class TokenFile(NamedTuple):
+    """Token ids on disk, which are memory-mapped when opened."""
+
     path: Path
     dtype: np.dtype  # of a .bin file; a .npy file states its own
 
