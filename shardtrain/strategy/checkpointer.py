@@ -24,9 +24,8 @@ from shardtrain.errors import ShardingError
 from shardtrain.patching import patched
 from shardtrain.strategy import internals, loop_state, model_checkpoint, packages
 from shardtrain.strategy.hyperparameters import without_sharded_hyperparameters
+from shardtrain.strategy.internals import Checkpoint
 from shardtrain.strategy.ranks import MeshStrategy
-
-Checkpoint = dict[str, Any]
 
 
 class Checkpointer:

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain.errors import ShardingError
+from shardtrain.strategy.internals import Checkpoint
 from shardtrain.tensor.sharded import Sharded
 
 
@@ -94,7 +95,7 @@ class ShardedEMA(pl.Callback):
 
     @override
     def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint
     ) -> None:
         """A checkpoint from the middle of an evaluation must resume with the trained weights."""
         trained = {_memory_of(weight): value for weight, value in self._trained}

@@ -1,18 +1,17 @@
 """`save_hyperparameters()` keeps every argument, a network among them."""
 
-from typing import Any
-
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from shardtrain import trees
+from shardtrain.strategy.internals import Checkpoint
 from shardtrain.tensor.sharded import Sharded
 
 _KEY = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
 
 
-def without_sharded_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def without_sharded_hyperparameters(checkpoint: Checkpoint) -> Checkpoint:
     """A sharded module cannot be pickled, and its weights are in the checkpoint already."""
     values = checkpoint.get(_KEY)
     if not isinstance(values, dict) or not (names := [n for n in values if _is_sharded(values[n])]):

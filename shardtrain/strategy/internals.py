@@ -37,6 +37,7 @@ from shardtrain import patching
 from shardtrain.strategy import packages
 
 T = TypeVar("T")
+Checkpoint = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ wrapped_sampler = Attribute[object](DistributedSamplerWrapper, "dataset._sampler
 
 # Checkpoints
 checkpoint_plugin = Attribute[CheckpointIO | None](Trainer, "strategy._checkpoint_io")
-load_file = Method[dict[str, Any]](saving, "pl_load")
+load_file = Method[Checkpoint](saving, "pl_load")
 parse_ckpt_path = Method[object](checkpoint_connector, "_CheckpointConnector._parse_ckpt_path")
 slurm_checkpoint_path = Method[str](Trainer, "_checkpoint_connector.hpc_save_path")
 checkpoint_folder = Method[str](ModelCheckpoint, "_ModelCheckpoint__resolve_ckpt_dir")
@@ -121,3 +122,6 @@ callbacks = Attribute[list[Callback]](Trainer, "callbacks")  # public, but not d
 attach_model_callbacks = Method[None](Trainer, "_callback_connector._attach_model_callbacks")
 average_model = Attribute[nn.Module | None](WeightAveraging, "_average_model")
 averaging_sees_override = Method[bool](weight_averaging, "is_overridden")
+
+# What our subclasses of strategies and launchers override or set, and so must spell themselves
+INHERITED = {"_call_children_scripts", "_configure_launcher", "_launcher"}

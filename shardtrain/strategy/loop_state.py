@@ -15,7 +15,7 @@ from shardtrain import generators
 from shardtrain.checkpoint.load import Loaded
 from shardtrain.comm.world import World
 from shardtrain.strategy import data_position, internals, model_checkpoint
-from shardtrain.strategy.internals import DataFetcher
+from shardtrain.strategy.internals import Checkpoint, DataFetcher
 
 # Plain data, of which each rank has its own. "after" is what had just ended: a "batch", a
 # "validation", a "run" that stopped inside an epoch, an "epoch", or None inside a batch.
@@ -81,7 +81,7 @@ class Resumption:
         self._replaced: list[tuple[object, str]] = []
         self.has_begun = False
 
-    def correct(self, checkpoint: dict[str, Any]) -> None:
+    def correct(self, checkpoint: Checkpoint) -> None:
         """Set the counters to one of two states: between epochs, or between batches."""
         state, after = checkpoint["loops"]["fit_loop"], self.state["after"]
         state["state_dict"].pop("combined_loader", None)  # rank 0's
@@ -95,7 +95,7 @@ class Resumption:
                 batches["completed"] = batches["processed"]
         self._tell_losses(checkpoint)
 
-    def _tell_losses(self, checkpoint: dict[str, Any]) -> None:
+    def _tell_losses(self, checkpoint: Checkpoint) -> None:
         state, losses = self.state, []
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         inside_epoch = state["after"] != "epoch" and not progress["is_last_batch"]

@@ -17,8 +17,8 @@ import wrapt
 from shardtrain.checkpoint import find, pickles
 from shardtrain.checkpoint.export import whole_checkpoint
 from shardtrain.strategy import internals, model_checkpoint, packages
-from shardtrain.strategy.checkpointer import Checkpoint
 from shardtrain.strategy.ema import ShardedEMA
+from shardtrain.strategy.internals import Checkpoint
 from shardtrain.strategy.launcher import Launcher
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy

@@ -37,7 +37,8 @@ from shardtrain.strategy import (
     signals,
 )
 from shardtrain.strategy.batch_sync import BatchSync, seed_workers_by_data_rank
-from shardtrain.strategy.checkpointer import Checkpoint, Checkpointer
+from shardtrain.strategy.checkpointer import Checkpointer
+from shardtrain.strategy.internals import Checkpoint
 from shardtrain.strategy.ranks import MeshStrategy
 
 Path = str | os.PathLike[str]

@@ -1,6 +1,7 @@
 """Projects that import `pytorch_lightning`, in which every class of Lightning is another."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardtrain import ShardedEMA, ShardedStrategy, ShardingError, full_state_dict
 from tests import training
+from tests.dryrun.support import SPLIT_MLP
 from tests.models import Stack, squared, vectors
 from tests.ranks import on_cpu_ranks
 
@@ -62,7 +64,8 @@ def trainer_with(strategy, **arguments):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     defaults = {"max_epochs": 2, "enable_checkpointing": False, "num_sanity_val_steps": 0, **quiet}
     device, size = training.own_device().type, dist.get_world_size()
-    return pl.Trainer(strategy=strategy, accelerator=device, devices=size, **defaults | arguments)
+    defaults |= {"accelerator": device, "devices": size}
+    return pl.Trainer(strategy=strategy, **defaults | arguments)
 
 
 def outcome(strategy, task, make_callbacks=list, **arguments):
@@ -148,6 +151,36 @@ def test_model_checkpoint_resumes_inside_an_epoch_and_loads_whole(ranks, tmp_pat
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
     loaded = Task.load_from_checkpoint(tmp_path / "unbroken" / "last.ckpt")
     torch.testing.assert_close(loaded.state_dict(), unbroken[0], rtol=0, atol=1e-6)
+
+
+def stops_on_a_signal(folder):
+    def signal_rank_1(trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, 2):
+            signal.raise_signal(signal.SIGTERM)
+
+    sender = pl.callbacks.LambdaCallback(on_train_batch_start=signal_rank_1)
+    trainer = trainer_with("sharded", callbacks=[sender], default_root_dir=folder)
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException):
+        trainer.fit(module := Task(), loader())
+    return full_state_dict(module)
+
+
+def test_a_signal_on_one_rank_saves_and_stops_all(ranks, tmp_path):
+    weights = ranks(2, stops_on_a_signal, tmp_path)[0]
+    saved = Task.load_from_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+    torch.testing.assert_close(saved.state_dict(), weights, rtol=0, atol=0)
+
+
+def tensor_ranks_equal_one_device():
+    module, whole = Task(), Task()
+    data = DataLoader(loader().dataset, 24)  # one batch, however it is shuffled
+    trainer_with(ShardedStrategy(SPLIT_MLP)).fit(module, data)
+    trainer_with("auto", devices=1, accelerator="cpu").fit(whole, data)
+    torch.testing.assert_close(full_state_dict(module), whole.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_its_sampler_gives_a_tensor_group_one_batch(ranks):
+    ranks(2, tensor_ranks_equal_one_device)
 
 
 def refuses_its_checkpoint_plugin():
