@@ -100,10 +100,7 @@ def order_of(node: Any) -> int:
 
 
 def called_from_initialiser() -> bool:
-    """Only the stack tells: most of `nn.init` has no dispatch, and is imported by name.
-
-    It may only skip a check, never choose a result.
-    """
+    """Only to skip a check: `orthogonal_` and `sparse_` have no dispatch and no helper to wrap."""
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals is vars(torch.nn.init) for frame, _ in islice(frames, 12))
 
