@@ -22,14 +22,14 @@ _COMPARED = (Tensor, np.ndarray, str, bytes, int, float)
 
 
 @dataclass(eq=False)
-class _Others:
+class _OtherGenerators:
     """The generators beside torch's, which simulated ranks share."""
 
     python: generators.State
     numpy: generators.State
 
 
-_RandomState = tuple[generators.State, _Others]
+_RandomState = tuple[generators.State, _OtherGenerators]
 
 
 class BatchSync:
@@ -98,7 +98,9 @@ class BatchSync:
         self._always_meet |= bool(totals.get("generators") or totals.get("rewound"))
 
     def _state(self) -> _RandomState:
-        return self._world.random_state(), _Others(*generators.states_of(generators.BESIDE_TORCH))
+        return self._world.random_state(), _OtherGenerators(
+            *generators.states_of(generators.BESIDE_TORCH)
+        )
 
     def _adopt(self, state: _RandomState) -> None:
         self._common = torch_state, others = state

@@ -1,4 +1,4 @@
-"""A rank's place in its training data: the loaders' own state, and what that leaves out."""
+"""A rank's position in its training data: the loaders' own state, and what that leaves out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from shardtrain.strategy.packages import is_a
 from shardtrain.strategy.worker_generators import KeepsGenerators
 from shardtrain.trees import rebuild
 
-Place = dict[str, Any]
+DataPosition = dict[str, Any]
 _GLOBAL = dict(zip(("torch", "python", "numpy"), generators.GLOBAL, strict=True))
 
 
@@ -53,7 +53,7 @@ def watch(loader: object) -> None:
         vars(sampler.dataset)["reset"] = _Shuffler(sampler)
 
 
-def take(fetcher: DataFetcher) -> Place:
+def take(fetcher: DataFetcher) -> DataPosition:
     loaders = fetcher.combined_loader
     states = internals.loader_states(loaders)
     # Lightning reads one batch ahead of a loader without a length, so its state is past that one.
@@ -72,19 +72,19 @@ def take(fetcher: DataFetcher) -> Place:
     }
 
 
-def reopen(fetcher: DataFetcher, place: Place | None) -> None:
+def reopen(fetcher: DataFetcher, position: DataPosition | None) -> None:
     """Open the loaders inside an epoch. Lightning did so before the samplers knew which."""
-    with _returning(fetcher.combined_loader, place):
-        if place and place["ahead"]:
+    with _returning(fetcher.combined_loader, position):
+        if position and position["ahead"]:
             DataFetcher.__iter__(fetcher)  # without reading ahead
-            fetcher.batches = list(place["ahead"])  # type: ignore[attr-defined]
-        elif (place and place["states"]) or fetcher.length is not None:
+            fetcher.batches = list(position["ahead"])  # type: ignore[attr-defined]
+        elif (position and position["states"]) or fetcher.length is not None:
             iter(fetcher)
 
 
-def close_epoch(fetcher: DataFetcher, place: Place | None) -> None:
+def close_epoch(fetcher: DataFetcher, position: DataPosition | None) -> None:
     """Bring the loaders to the end of the saved epoch, from where the next one shuffles."""
-    with _returning(fetcher.combined_loader, place):
+    with _returning(fetcher.combined_loader, position):
         for loader in fetcher.combined_loader.flattened:
             if isinstance(loader, StatefulDataLoader) and loader.next_iter_state:
                 # The state goes to its next iterator, which it would replace if finished.
@@ -95,19 +95,19 @@ def close_epoch(fetcher: DataFetcher, place: Place | None) -> None:
 
 
 @contextmanager
-def _returning(loaders: CombinedLoader, place: Place | None) -> Iterator[None]:
-    if place is None:
+def _returning(loaders: CombinedLoader, position: DataPosition | None) -> Iterator[None]:
+    if position is None:
         yield
         return
-    internals.load_loader_states(loaders, place["states"])
-    for sampler, seed in zip(_distributed_samplers(loaders), place["seeds"], strict=False):
+    internals.load_loader_states(loaders, position["states"])
+    for sampler, seed in zip(_distributed_samplers(loaders), position["seeds"], strict=False):
         sampler.seed = seed
-    for shuffler, drawn_from in zip(_shufflers(loaders), place["orders"], strict=False):
+    for shuffler, drawn_from in zip(_shufflers(loaders), position["orders"], strict=False):
         shuffler.drawn_from, shuffler.repeats = drawn_from, drawn_from is not None
     yield
     for shuffler in _shufflers(loaders):
         shuffler.repeats = False
-    generators.set_states(_loose_generators(loaders), place["generators"])
+    generators.set_states(_loose_generators(loaders), position["generators"])
 
 
 def _sampler(loader: object) -> object:

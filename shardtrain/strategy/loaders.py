@@ -17,7 +17,7 @@ from shardtrain.patching import patched
 from shardtrain.strategy import internals
 
 
-class TrainingLoaders:
+class BatchCountCheck:
     """Owns the number of batches that the ranks have found equal."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class TrainingLoaders:
             world.agree("starting a training batch, with more to come")
 
 
-class Evaluation:
+class UnevenEvaluation:
     """Lets ranks evaluate unequal numbers of batches, as Lightning's own samplers give `predict`.
 
     Owns the `gathered` context, which all ranks enter once they know that the numbers differ.

@@ -77,7 +77,7 @@ class Resumption:
         self._states: list[LoopState] = loaded.kept
         self._own = loaded.is_own
         self.state = loaded.kept[0]
-        self._place = self.state["data"] if self._own else None
+        self._position = self.state["data"] if self._own else None
         self._replaced: list[tuple[object, str]] = []
         self.has_begun = False
 
@@ -102,15 +102,15 @@ class Resumption:
         has_own_position = type(self._trainer.datamodule).__qualname__ in checkpoint  # type: ignore[attr-defined]
         if not self._own:
             losses.append("each rank's random generators (the number of data ranks has changed)")
-        place = state["data"] or {"states": [], "ahead": None}
-        if place["states"] and not self._own:
+        position = state["data"] or {"states": [], "ahead": None}
+        if position["states"] and not self._own:
             losses.append("the data loaders' state (for the same reason), so samples will repeat")
-        elif inside_epoch and place["ahead"] is None and not has_own_position:
+        elif inside_epoch and position["ahead"] is None and not has_own_position:
             losses.append(
                 "the position in the epoch's data, so samples will repeat (use torchdata's"
                 " StatefulDataLoader)"
             )
-        if place.get("lasting_workers"):
+        if position.get("lasting_workers"):
             losses.append("persistent loader workers' generators (use StatefulDataLoader)")
         if state["after"] is None:
             losses.append("the batch that was under way")
@@ -141,7 +141,7 @@ class Resumption:
                 each.on_iteration_done()
             # Lightning opens the loaders anew for every epoch but the first.
             prepare = data_position.close_epoch if self.state["epoch"] else data_position.reopen
-            prepare(cast(DataFetcher, internals.fetcher.get(trainer)), self._place)
+            prepare(cast(DataFetcher, internals.fetcher.get(trainer)), self._position)
             self._restore_generators()
             self.has_begun = True
         else:
@@ -153,7 +153,7 @@ class Resumption:
         trainer, after = self._trainer, self.state["after"]
         loop = trainer.fit_loop.epoch_loop
         is_over = after is not None and loop.batch_progress.is_last_batch
-        (data_position.close_epoch if is_over else data_position.reopen)(fetcher, self._place)
+        (data_position.close_epoch if is_over else data_position.reopen)(fetcher, self._position)
         loop.on_run_start(fetcher)
         self._restore_generators()
         self.has_begun = True

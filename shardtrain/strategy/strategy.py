@@ -84,8 +84,8 @@ class ShardedStrategy(MeshStrategy):
         self._checkpointer = Checkpointer(self, async_save, save_trainable_only)
         self._engine: Engine | None = None
         self._layers_synced: pl.LightningModule | None = None
-        self._training_loaders = loaders.TrainingLoaders()
-        self._evaluation = loaders.Evaluation()
+        self._batch_counts = loaders.BatchCountCheck()
+        self._evaluation = loaders.UnevenEvaluation()
         self._batch_sync: BatchSync | None = None
         self._averaging = averaging.PostponedSetups()
         self._for_this_run = ExitStack()
@@ -120,7 +120,7 @@ class ShardedStrategy(MeshStrategy):
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         world, enter = self.world, self._for_this_run.enter_context
         self._shard(trainer)
-        self._training_loaders = loaders.TrainingLoaders()
+        self._batch_counts = loaders.BatchCountCheck()
         enter(self._evaluation.watching_streams(module, world))
         enter(metrics.counting_samples_once([module, *internals.callbacks.get(trainer)], world))
         enter(self.engine.run(training=fitting))
@@ -189,7 +189,7 @@ class ShardedStrategy(MeshStrategy):
 
     @override
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
-        self._training_loaders.check_equal_lengths(self._module.trainer, self.world)
+        self._batch_counts.check_equal_lengths(self._module.trainer, self.world)
         self.engine.begin_step()
         with self._step(backward_follows=True):
             output = super().training_step(*args, **kwargs)

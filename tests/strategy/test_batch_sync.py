@@ -79,7 +79,7 @@ def batches_seen(dataset, workers):
 
 
 @pytest.mark.parametrize(("dataset", "workers"), [(Augmented, 0), (Augmented, 1), (Stream, 0)])
-def test_peers_get_one_batch_and_each_sample_counts_once(ranks, dataset, workers):
+def test_tensor_ranks_get_one_batch_and_each_sample_counts_once(ranks, dataset, workers):
     seen, counts, data_ranks = zip(*ranks(4, batches_seen, dataset, workers), strict=True)
     assert torch.equal(seen[0], seen[1]) and torch.equal(seen[2], seen[3])
     assert not torch.equal(seen[0], seen[2])
@@ -137,7 +137,7 @@ def different_batches_are_refused():
         train(Recorder, vectors, SHARDING)
 
 
-def test_peers_with_different_batches_get_an_error(ranks):
+def test_tensor_ranks_with_different_batches_get_an_error(ranks):
     ranks(2, different_batches_are_refused)
 
 
@@ -185,7 +185,7 @@ def noises(who, when, strategy=SHARDING):
 
 @pytest.mark.parametrize("when", ["between", "inside"])
 @pytest.mark.parametrize("who", [(0,), (1,), (0, 1)])
-def test_peers_draw_alike_in_every_step_whoever_else_draws(ranks, who, when):
+def test_tensor_ranks_draw_alike_in_every_step_whoever_else_draws(ranks, who, when):
     first, second = ranks(2, noises, who, when)
     assert torch.equal(first, second) and len(first.unique(dim=0)) == 9
     if len(who) == 2:
