@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks.contenders import Size, fit
 from benchmarks.turns import WARM_UP, Stopwatch, in_turns, milliseconds, quartiles, ratios
 from shardtrain._torch import init_fake_process_group
-from shardtrain.dryrun.playing import NoCluster
+from shardtrain.dryrun.in_process import NoCluster
 
 CASES = [(8, 12), (64, 12), (80, 12), (1024, 12), (8, 120)]  # ranks and layers
 STEPS, STEPS_PER_TURN = 40, 4

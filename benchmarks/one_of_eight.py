@@ -18,7 +18,7 @@ from benchmarks.contenders import BATCH, VOCABULARY, Llama, Size, fit
 from benchmarks.turns import WARM_UP
 from shardtrain import dry_run
 from shardtrain._torch import init_fake_process_group
-from shardtrain.dryrun.playing import NoCluster
+from shardtrain.dryrun.in_process import NoCluster
 
 RANKS, STEPS, PRECISION = 8, 8, "bf16-mixed"
 FULL, SMALL = Size(2048, 22, 1024), Size(64, 2, 16)  # 1.05B parameters, and a test's

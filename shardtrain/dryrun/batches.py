@@ -1,48 +1,31 @@
 """The tensors in a batch, whatever holds them."""
 
-import copy
 from collections.abc import Callable
-from typing import Any
 
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    with_tensors(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found
+from shardtrain.trees import Tree, leaves, mapped, records, snapshot
 
 
-def with_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Also inside the user's own batch classes."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return change(leaf)
-        duplicate = copy.copy(leaf)
-        vars(duplicate).update(with_tensors(dict(vars(leaf)), change))
-        return duplicate
-
-    return apply_to_collection(batch, (Tensor, _Holder), visit, allow_frozen=True)
+def _holds_tensors(value: object) -> bool:
+    """The user's own batch classes too."""
+    attributes = getattr(value, "__dict__", {}).values()
+    return records(value) or any(isinstance(item, Tensor) for item in attributes)
 
 
-class _HoldsTensors(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return any(isinstance(item, Tensor) for item in getattr(value, "__dict__", {}).values())
+def tensors_in(batch: Tree) -> list[Tensor]:
+    return list(leaves(batch, Tensor, _holds_tensors))
 
 
-class _Holder(metaclass=_HoldsTensors):
-    """Any object with a tensor among its attributes."""
+def with_tensors(batch: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
+    """In new lists and dicts, even those without a tensor: a step may pop from them."""
+    return mapped(snapshot(batch, lambda _: False, {}), Tensor, change, _holds_tensors)
 
 
-def all_equal(batches: list[Any]) -> bool:
+def identical(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.allclose(other.to(one.dtype), 0, 0, equal_nan=True)
+
+
+def all_equal(batches: list[Tree]) -> bool:
     first, *others = map(tensors_in, batches)
-    return all(
-        len(own) == len(first)
-        and all(
-            a.shape == b.shape and a.allclose(b, 0, 0, True)
-            for a, b in zip(own, first, strict=True)
-        )
-        for own in others
-    )
+    return all(len(own) == len(first) and all(map(identical, own, first)) for own in others)

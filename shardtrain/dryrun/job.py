@@ -8,24 +8,28 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.seed import isolate_rng
 
+from shardtrain import generators
+from shardtrain.comm.world import World
+from shardtrain.dryrun.operators import Kwargs
 from shardtrain.errors import ConfigError
 from shardtrain.patching import patched
 from shardtrain.plan.config import MeshSizes, ShardingConfig
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy import internals
+from shardtrain.strategy.ranks import MeshStrategy
 
 # These write files, draw on the terminal or watch the clock, and change no numbers.
 _LEFT_OUT = (
@@ -65,20 +69,18 @@ class Job:
     """Every run calls the three functions anew, so that none sees what another has changed."""
 
     make_module: Callable[[], LightningModule]
-    make_data: Callable[[], dict[str, Any]]  # arguments of `fit`
-    make_trainer_args: Callable[[], dict[str, Any]]
+    make_data: Callable[[], Kwargs]  # arguments of `fit`
+    make_trainer_args: Callable[[], Kwargs]
     config: ShardingConfig
     mesh: Mesh
     on_cuda: bool
     ckpt_path: str | None = None
-    strategy_args: dict[str, Any] = field(default_factory=dict)
+    strategy_args: Kwargs = field(default_factory=dict)
 
     @property
     def pinned_config(self) -> Any:
         """With this mesh. Strategies take a loaded config too, though users never pass one."""
-        mesh = self.mesh
-        sizes = MeshSizes(replicate=mesh.replicate, shard=mesh.shard, tensor=mesh.tensor)
-        return replace(self.config, mesh=sizes)
+        return replace(self.config, mesh=MeshSizes(**asdict(self.mesh)))
 
     def shortened(self, limit: int, least_shards: int) -> "Job":
         """The job on about `limit` ranks. Rules that name ranks need the whole shard axis."""
@@ -86,8 +88,9 @@ class Job:
         if mesh.size() <= limit:
             return self
         replicate, shard = min(mesh.replicate, 2), mesh.shard
+        others = mesh.size() // (mesh.replicate * mesh.shard)
         if not any(spec.ranks or spec.shares or spec.shards for spec in specs):
-            shard = min(shard, max(limit // (replicate * mesh.tensor), least_shards))
+            shard = min(shard, max(limit // (replicate * others), least_shards))
         return replace(self, mesh=replace(mesh, replicate=replicate, shard=shard))
 
     def module(self) -> LightningModule:
@@ -102,12 +105,11 @@ class Job:
 
     @contextmanager
     def trainer(
-        self, strategy: Strategy, ranks: int, first: Sequence[Callback] = (), **changes: Any
+        self, strategy: Strategy, ranks: int, first: Sequence[Callback] = (), **changes: object
     ) -> Iterator[Trainer]:
         """On the CPU, with one validation batch at the end, and `first` before all callbacks."""
-        args = self.make_trainer_args() | changes
-        kept = [c for c in _listed(args.get("callbacks")) if not isinstance(c, _LEFT_OUT)]
-        args |= _QUIET | {"devices": ranks, "callbacks": [*first, *kept]}
+        args: Kwargs = self.make_trainer_args() | changes
+        args |= _QUIET | {"devices": ranks, "callbacks": [*first, *_kept(args.get("callbacks"))]}
         if not args.get("barebones") and args.get("logger") is not False:
             args["logger"] = DummyLogger()
         if args.get("limit_val_batches") != 0:
@@ -125,11 +127,15 @@ class Job:
             yield trainer
 
 
-def _listed(value: Any) -> list[Any]:
+def _kept(given: object) -> list[Callback]:
+    return [callback for callback in _listed(given) if not isinstance(callback, _LEFT_OUT)]
+
+
+def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _settle_plugins(args: dict[str, Any], replace_precision: bool) -> None:
+def _settle_plugins(args: Kwargs, replace_precision: bool) -> None:
     """Only precision plugins change numbers. Lightning would turn 16-mixed into bf16 on a CPU."""
     plugins = [] if replace_precision else _listed(args.get("plugins"))
     args["plugins"] = [plugin for plugin in plugins if isinstance(plugin, Precision)]
@@ -139,29 +145,33 @@ def _settle_plugins(args: dict[str, Any], replace_precision: bool) -> None:
         args |= {"precision": None, "plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}
 
 
-def _leave_out_model_callbacks(trainer: Any) -> None:
+def _leave_out_model_callbacks(trainer: Trainer) -> None:
     """`configure_callbacks` may bring a ModelCheckpoint with a folder of its own."""
-    attach = trainer._callback_connector._attach_model_callbacks
+    attach = internals.attach_model_callbacks.get(trainer)
 
     def attach_others() -> None:
         attach()
-        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _LEFT_OUT)]
+        internals.callbacks.set(trainer, _kept(internals.callbacks.get(trainer)))
 
-    trainer._callback_connector._attach_model_callbacks = attach_others
+    internals.attach_model_callbacks.set(trainer, attach_others)
 
 
-def fresh_trainer_args(args: dict[str, Any]) -> dict[str, Any]:
+def fresh_trainer_args(args: Kwargs) -> Kwargs:
     """Callbacks and plugins keep state, and the user may go on to train with them."""
-    kept = [c for c in _listed(args.get("callbacks")) if not isinstance(c, _LEFT_OUT)]
+    kept = _kept(args.get("callbacks"))
     plugins = [p for p in _listed(args.get("plugins")) if isinstance(p, Precision)]
     return args | {"callbacks": list(map(_copied, kept)), "plugins": list(map(_copied, plugins))}
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     try:
         return copy.deepcopy(value)
     except Exception:  # it holds a lock, a file or the like
         return copy.copy(value)
+
+
+def world_of(trainer: Trainer) -> World:
+    return cast(MeshStrategy, trainer.strategy).world
 
 
 def seed_all(seed: int) -> None:
@@ -174,17 +184,16 @@ def seed_all(seed: int) -> None:
 def leaving_no_trace() -> Iterator[None]:
     """Put back the process-wide state that a Trainer changes."""
     with ExitStack() as stack:
-        stack.enter_context(isolate_rng(include_cuda=False))
+        stack.enter_context(generators.restored(generators.GLOBAL))
         stack.enter_context(quietly())
-        stack.callback(_restore_environment, dict(os.environ))
+        stack.enter_context(patch.dict(os.environ))
         stack.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        for holder in (rank_zero_only, fabric_rank_zero_only):
-            stack.enter_context(patched(holder, "rank", 0))
+        stack.enter_context(patched(rank_zero_only, "rank", 0))
         yield
 
 
@@ -199,9 +208,3 @@ def quietly() -> Iterator[None]:
             logger.setLevel(level)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-
-
-def _restore_environment(before: dict[str, str]) -> None:
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)

@@ -61,18 +61,12 @@ def place(frame: FrameType, line: int | None = None) -> str:
     return f"{file.removeprefix(f'{Path.cwd()}/')}:{line or frame.f_lineno}"
 
 
-def module_of(frame: FrameType) -> nn.Module | None:
-    if frame.f_code.co_name != "forward":
-        return None
-    found = frame.f_locals.get("self")
-    return found if isinstance(found, nn.Module) else None
-
-
 def failing_module(error: BaseException, root: nn.Module) -> str | None:
     """The name of the innermost module whose forward the error passed through."""
-    names = {module: name for name, module in root.named_modules()}
-    modules = [module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((names[module] for module in reversed(modules) if module in names), None)
+    names = {id(module): name for name, module in root.named_modules()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    owners = (id(f.f_locals.get("self")) for f in frames if f.f_code.co_name == "forward")
+    return next((names[module] for module in owners if module in names), None)
 
 
 def described(error: BaseException) -> str:
@@ -98,10 +92,9 @@ def raised_by_dry_run(error: BaseException) -> bool:
     last = max(n for n, frame in enumerate(frames) if owner(frame) != "torch")
     called = frames[last + 1].f_code.co_name if frames[last + 1 :] else None
     reads_data = frames[last].f_code.co_name == "has"
-    passed_on = called in ("__call__", "decompose") or reads_data
-    return (
-        owner(frames[last]) == "dryrun" and not passed_on and not isinstance(error, ShardingError)
-    )
+    passed_on = called in ("__call__", "decompose", "forward") or reads_data
+    is_own = owner(frames[last]) == "dryrun" and not passed_on
+    return is_own and not isinstance(error, ShardingError)
 
 
 def raised_by_collective(error: BaseException) -> bool:

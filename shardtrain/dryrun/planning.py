@@ -1,19 +1,18 @@
 """Stage 1: the plan at full size, without weights."""
 
-import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from math import prod
-from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from shardtrain.checkpoint import find
+from shardtrain.dryrun.in_process import Weightless
 from shardtrain.dryrun.job import Job, Stop
-from shardtrain.dryrun.playing import Weightless
+from shardtrain.dryrun.operators import Args, Op
 from shardtrain.dryrun.report import Stage
 from shardtrain.engine.optimizers import elementwise_classes
 from shardtrain.init import deferred_init
@@ -21,9 +20,12 @@ from shardtrain.plan import summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
 from shardtrain.strategy.strategy import AUTOCAST_DTYPES
+from shardtrain.trees import Tree, mapped
 
 
 class _Planning(Weightless):
+    """Stops the Trainer as soon as there is a plan."""
+
     found: Plan
 
     @override
@@ -34,13 +36,26 @@ class _Planning(Weightless):
         raise Stop
 
 
+class _FailedCall(TorchFunctionMode):
+    """Tells an error of a call on deferred tensors from one of the constructor's own code."""
+
+    error: Exception | None = None
+
+    def __torch_function__(self, func: Op, _: Args, args: Args = (), kwargs: Tree = None) -> Tree:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception as error:
+            self.error = error
+            raise
+
+
 def weightless_module(job: Job) -> LightningModule:
+    call = _FailedCall()
     try:
-        with deferred_init():
+        with deferred_init(), call:
             return job.module()
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        if "Deferred" not in str(error) and Path(frames[-1].filename).parent.name != "init":
+        if error is not call.error and "Deferred" not in str(error):  # a type that code cannot take
             raise
     return job.module()  # its constructor does something that cannot be recorded
 
@@ -53,7 +68,7 @@ def plan_of(job: Job) -> tuple[LightningModule, Plan]:
     """Through a Trainer, which checks its own arguments and calls the hooks that build a model."""
     elementwise_classes(job.config.options.elementwise_optimizers)
     module = weightless_module(job)
-    strategy = _Planning(job.pinned_config, **job.strategy_args).play(None)
+    strategy = _Planning(job.pinned_config, **job.strategy_args).in_world(None)
     built_later = any(is_overridden(hook, module) for hook in ("setup", "configure_model"))
     with job.trainer(strategy, job.mesh.size(), callbacks=[]) as trainer, suppress(Stop):
         strategy.defer_setup_hook(module)
@@ -62,29 +77,21 @@ def plan_of(job: Job) -> tuple[LightningModule, Plan]:
 
 
 def describe(plan: Plan, stage: Stage) -> None:
-    rows = summary.rows(plan)
-    units = [unit for unit in plan.units if unit.parameters]
     sizes = {p.name: prod(p.layout.shape) for p in plan.parameters}
-    held = summary.bytes_per_rank(plan)
+    held = {p.name: sizes[p.name] * p.dtype.itemsize for p in plan.parameters}
     stage.facts |= {
         "mesh": asdict(plan.mesh),
         "parameters": sum(sizes.values()),
         "trainable_parameters": sum(sizes[p.name] for p in plan.parameters if p.trainable),
-        "rows": [_plain(asdict(row)) for row in rows],
+        "rows": [mapped(asdict(row), tuple, list) for row in summary.rows(plan)],
         "units": [
-            {
-                "name": unit.name,
-                "bytes": sum(sizes[p.name] * p.dtype.itemsize for p in unit.parameters),
-            }
-            for unit in units
+            {"name": unit.name, "bytes": sum(held[p.name] for p in unit.parameters)}
+            for unit in plan.units
+            if unit.parameters
         ],
         "checkpointed": list(plan.checkpointed),
-        "weight_bytes_per_rank": held,
+        "weight_bytes_per_rank": summary.bytes_per_rank(plan),
     }
-
-
-def _plain(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in row.items()}
 
 
 def check_checkpoint(job: Job, module: LightningModule, stage: Stage) -> None:

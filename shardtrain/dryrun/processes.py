@@ -3,18 +3,17 @@
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from shardtrain.dryrun import places
 from shardtrain.dryrun.job import Job
-from shardtrain.dryrun.numerics import room
+from shardtrain.dryrun.numerics import free_memory
 from shardtrain.dryrun.numerics.stage import SHRINK, bytes_needed, fit_to_machine
 from shardtrain.dryrun.planning import plan_of
 from shardtrain.dryrun.report import Stage
@@ -32,18 +31,18 @@ def check_processes(job: Job, check: Check, stage: Stage) -> None:
     job = fit_to_machine(job, check.processes, 1, stage)
     plan, ranks = plan_of(job)[1], job.mesh.size()
     try:
-        room.require(ranks * (_BYTES_PER_PROCESS + bytes_needed(plan, job, check.steps)))
-    except room.TooLarge as reason:
+        free_memory.require(ranks * (_BYTES_PER_PROCESS + bytes_needed(plan, job, check.steps)))
+    except free_memory.TooLarge as reason:
         stage.give_up(f"{ranks} processes are too much for this machine: {reason}. {SHRINK}")
         return
     try:
-        orders = cloudpickle.dumps((job, check))
+        pickled = cloudpickle.dumps((job, check))
     except Exception as error:
         stage.give_up(f"The job cannot be sent to other processes. {places.described(error)}")
         return
     with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as name:
         folder = Path(name)
-        (folder / "job").write_bytes(orders)
+        (folder / "job").write_bytes(pickled)
         finished = _launch(folder, _TIMEOUTS_IN_ALL * max(check.timeout, 60))
         _collect(folder, finished, stage)
 
@@ -59,19 +58,14 @@ def _launch(folder: Path, seconds: float) -> bool:
     }
     command = [sys.executable, "-m", "shardtrain.dryrun.rank", str(folder)]
     with (folder / "log").open("wb") as log:
-        first = subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
+        first = Popen(
+            command, env=env, stdin=DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
     try:
-        deadline = time.monotonic() + seconds
-        while first.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return first.returncode is not None
+        first.wait(seconds)
+        return True
+    except TimeoutExpired:
+        return False
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(first.pid, signal.SIGKILL)
@@ -82,12 +76,7 @@ def _collect(folder: Path, finished: bool, stage: Stage) -> None:
     """The first rank to fail has the cause; the others only saw it fail."""
     results = sorted(folder.glob("*.result"))
     if results:
-        found: Stage = pickle.loads(results[0].read_bytes())
-        stage.problems += found.problems
-        stage.unchecked += found.unchecked
-        stage.notes += found.notes
-        stage.facts |= found.facts
-        stage.complete, stage.config_is_wrong = found.complete, found.config_is_wrong
+        stage.add(pickle.loads(results[0].read_bytes()))
         return
     lines = (folder / "log").read_text(errors="replace").strip().splitlines()[-_LINES_SHOWN:]
     output = " Their last output:\n" + "\n".join(lines) if lines else ""

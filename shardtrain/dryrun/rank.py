@@ -4,28 +4,31 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import override
 
 from shardtrain.dryrun import places
 from shardtrain.dryrun.feed import own_batch
 from shardtrain.dryrun.job import Job, quietly
-from shardtrain.dryrun.numerics.blame import rules_near
+from shardtrain.dryrun.numerics.blame import failure
+from shardtrain.dryrun.numerics.dropout import SplitDropoutMode
 from shardtrain.dryrun.numerics.reference import Unsharded
-from shardtrain.dryrun.numerics.runs import Bench, Ranks, Run
+from shardtrain.dryrun.numerics.runs import Ranks, Run, Runner
 from shardtrain.dryrun.numerics.verdict import judge
 from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
 
 
-class Processes(Bench):
+class ProcessRunner(Runner):
+    """Runs the job as one real rank, and writes what it finds into `stage`."""
+
     def __init__(self, job: Job, check: Check, stage: Stage) -> None:
         super().__init__(job, check.steps)
         self._timeout, self._stage = check.timeout, stage
@@ -35,10 +38,10 @@ class Processes(Bench):
     @contextmanager
     def ranks(self, job: Job, *, sharded: bool) -> Iterator[Ranks]:
         config, timeout = job.pinned_config, self._timeout
-        new_strategy: Any = partial(Unsharded, config, timeout)
+        new_strategy: Callable[[], MeshStrategy] = partial(Unsharded, config, timeout)
         if sharded:
             new_strategy = partial(ShardedStrategy, config, timeout=timeout, **job.strategy_args)
-        with self.dropout.watching() if job.mesh.tensor > 1 else nullcontext():
+        with SplitDropoutMode(self.dropout) if job.mesh.tensor > 1 else nullcontext():
             yield Ranks(job.mesh.size(), new_strategy, own_batch)
 
     @override
@@ -47,7 +50,6 @@ class Processes(Bench):
         stage = self._stage
         if stage.problems or not stage.complete or not isinstance(error, Exception):
             return
-        name = None if run.module is None else places.failing_module(error, run.module)
         words = places.described(error)
         if not sharded:
             stage.give_up(
@@ -59,10 +61,7 @@ class Processes(Bench):
             stage.config_is_wrong = isinstance(error, ConfigError)
             stage.problems.append(words)
         else:
-            rules = rules_near(name, run.plan) if run.plan else ""
-            stage.problems.append(
-                f"Rank {_rank()} fails{f' in {name}' if name else ''}. {words}{rules}"
-            )
+            stage.problems.append(f"Rank {_rank()} fails{failure(error, run.module, run.plan)}")
         self.on_failure()
 
     def compare(self) -> None:
@@ -89,14 +88,14 @@ def main(folder: Path) -> None:
         draft.write_bytes(pickle.dumps(stage))
         draft.rename(draft.with_suffix(".result"))
 
-    bench = Processes(job, check, stage)
-    bench.on_failure = save
+    runner = ProcessRunner(job, check, stage)
+    runner.on_failure = save
     with quietly():
-        bench.compare()
+        runner.compare()
     if _rank() == 0:
         save()
-        os._exit(0)
-    time.sleep(check.timeout)  # an exit would make Lightning end rank 0, which is still judging
+    else:  # an exit would make Lightning end rank 0, which is still judging
+        time.sleep(check.timeout)
     os._exit(0)
 
 

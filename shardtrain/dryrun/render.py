@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -14,7 +13,8 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from shardtrain.dryrun.report import Report, Stage, counted, size
+from shardtrain.dryrun.report import Facts, Report, Stage, counted, size
+from shardtrain.trees import mapped
 
 _COLOURS = {"passed": "green", "failed": "red", "could not run": "yellow"}
 _VERDICTS = {
@@ -33,9 +33,8 @@ def show(report: Report, console: Console) -> None:
     for stage in report.stages:
         console.print()
         outcome = (stage.outcome, _COLOURS[stage.outcome])
-        title = Text.assemble(
-            (f"{stage.name}: ", "bold"), outcome, (f" {stage.seconds:.1f} s", "dim")
-        )
+        seconds = (f" {stage.seconds:.1f} s", "dim")
+        title = Text.assemble((f"{stage.name}: ", "bold"), outcome, seconds)
         console.print(Rule(title, align="left", style="dim"))
         for part in canvas.stage(stage):
             console.print(part)
@@ -47,23 +46,17 @@ def show(report: Report, console: Console) -> None:
 
 def save(report: Report, folder: Path) -> tuple[Path, Path]:
     data, page = folder / "dry_run.json", folder / "dry_run.html"
-    data.write_text(json.dumps(_finite(report.to_dict()), indent=1) + "\n", encoding="utf-8")
+    finite = mapped(report.to_dict(), float, lambda x: x if math.isfinite(x) else None)  # for JSON
+    data.write_text(json.dumps(finite, indent=1) + "\n", encoding="utf-8")
     console = Console(record=True, file=io.StringIO(), width=_HTML_WIDTH)
     show(report, console)
     console.save_html(str(page))
     return page, data
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no word for NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 class _Canvas:
+    """Makes the parts of a report, in the characters that a console can encode."""
+
     def __init__(self, encoding: str) -> None:
         self._encoding = encoding
         self._full, self._empty = "█·" if encoding.startswith("utf") else "#."
@@ -77,15 +70,9 @@ class _Canvas:
         return Text.assemble((self._full * filled, colour), (self._empty * (_BAR - filled), "dim"))
 
     def table(
-        self, titles: list[str], rows: Iterable[Iterable[Any]], right: Iterable[int] = ()
+        self, titles: list[str], rows: Iterable[Iterable[object]], right: Iterable[int] = ()
     ) -> Table:
-        table = Table(
-            box=box.SIMPLE_HEAD,
-            show_edge=False,
-            pad_edge=False,
-            show_header=any(titles),
-            padding=(0, 1, 0, 0),
-        )
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for number, title in enumerate(titles):
             table.add_column(title, overflow="fold", justify="right" if number in right else "left")
         for row in rows:
@@ -111,9 +98,11 @@ class _Canvas:
         if stage.notes:
             yield self.bullets(stage.notes)
 
-    def plan(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+    def plan(self, facts: Facts) -> Iterator[RenderableType]:
         units, rows = facts["units"], facts["rows"]
-        largest: Any = max(units, key=lambda unit: unit["bytes"], default={"name": "", "bytes": 0})
+        largest: Facts = max(
+            units, key=lambda unit: unit["bytes"], default={"name": "", "bytes": 0}
+        )
         yield self.text(
             f"{facts['parameters']:,} parameters ({facts['trainable_parameters']:,} trainable) on"
             f" {_mesh(facts['mesh'])}.\n{counted(len(units), 'unit')},"
@@ -138,13 +127,12 @@ class _Canvas:
         bars = [(ranks, self.bar(n, max(held), "cyan"), size(n)) for ranks, n in _rank_groups(held)]
         yield self.table(["ranks", "weights held by each", ""], bars, right=[2])
 
-    def capacity(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+    def capacity(self, facts: Facts) -> Iterator[RenderableType]:
         parts = facts.get("peak_parts") or facts["state_bytes"]
         total, usable = sum(parts.values()), facts["usable_bytes"]
         whole = max(total, usable or 0)
         rows = [
-            (name.replace("_", " "), self.bar(n, whole, "cyan"), size(n))
-            for name, n in parts.items()
+            (k.replace("_", " "), self.bar(n, whole, "cyan"), size(n)) for k, n in parts.items()
         ]
         over = usable is not None and total > usable
         name = "peak" if facts.get("peak_parts") else "state alone"
@@ -152,22 +140,19 @@ class _Canvas:
         if usable is not None:
             held_back = f"{size(facts['memory_bytes'])} less {facts['reserve']:.0%}"
             rows.append((held_back, self.bar(usable, whole, "blue"), size(usable)))
-        yield self.table(
-            [f"rank {facts['rank']}, {facts['device']}", "memory at the peak", ""], rows, right=[2]
-        )
+        titles = [f"rank {facts['rank']}, {facts['device']}", "memory at the peak", ""]
+        yield self.table(titles, rows, right=[2])
         if found := facts.get("collectives"):
             yield Text()
             calls = [(c["kind"], c["axis"], f"{c['calls']:,}", size(c["bytes"])) for c in found]
             yield self.table(["per step", "axis", "calls", "bytes"], calls, right=[2, 3])
 
-    def numerics(self, facts: dict[str, Any]) -> Iterator[RenderableType]:
+    def numerics(self, facts: Facts) -> Iterator[RenderableType]:
         trip = ", and a checkpoint round trip" * facts["checkpoint_round_trip"]
         steps = counted(facts["optimizer_steps"], "optimizer step")
         yield self.text(f"{steps} on {_mesh(facts['mesh'])}{trip}.\n")
         errors = [(what, f"{error:.1e}") for what, error in facts["largest_errors"].items()]
-        yield self.table(
-            ["against the unsharded model", "largest relative error"], errors, right=[1]
-        )
+        yield self.table(["against the unsharded model", "largest relative error"], errors, [1])
 
     def verdict(self, report: Report) -> Iterator[RenderableType]:
         words, colour = _VERDICTS[report.exit_status]
@@ -184,7 +169,7 @@ def _mesh(mesh: dict[str, int]) -> str:
     return f"{counted(math.prod(mesh.values()), 'rank')} ({axes})"
 
 
-def _name(row: dict[str, Any]) -> str:
+def _name(row: Facts) -> str:
     name = row["name"].removeprefix(f"{row['unit']}.")
     return " = ".join([name, *row["tied"]]) + " (frozen)" * (not row["trainable"])
 

@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+Facts = dict[str, Any]
+
 
 @dataclass
 class Stage:
@@ -13,7 +15,7 @@ class Stage:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
     complete: bool = True
     config_is_wrong: bool = False
     seconds: float = 0.0
@@ -23,6 +25,14 @@ class Stage:
         self.complete = False
         self.unchecked.append(reason)
 
+    def add(self, found: "Stage") -> None:
+        """Take over what was found elsewhere, and its verdict."""
+        self.problems += found.problems
+        self.unchecked += found.unchecked
+        self.notes += found.notes
+        self.facts |= found.facts
+        self.complete, self.config_is_wrong = found.complete, found.config_is_wrong
+
     @property
     def outcome(self) -> str:
         return "failed" if self.problems else "passed" if self.complete else "could not run"
@@ -30,6 +40,8 @@ class Stage:
 
 @dataclass
 class Report:
+    """The stages that ran, and the verdict that follows from them."""
+
     world_size: int
     stages: list[Stage] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # what no stage that ran looks at
@@ -56,7 +68,7 @@ class Report:
             return 1
         return 0 if all(stage.complete for stage in self.stages) else 3
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Facts:
         return {
             "ok": self.ok,
             "exit_status": self.exit_status,

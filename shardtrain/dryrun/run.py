@@ -3,7 +3,7 @@
 import copy
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from shardtrain import _torch
 from shardtrain.dryrun import places, planning
 from shardtrain.dryrun.capacity.stage import check_capacity
+from shardtrain.dryrun.in_process import without_real_groups
 from shardtrain.dryrun.job import Job, fresh_trainer_args, leaving_no_trace
 from shardtrain.dryrun.numerics.stage import check_numerics
-from shardtrain.dryrun.playing import without_real_groups
 from shardtrain.dryrun.processes import check_processes
 from shardtrain.dryrun.report import Report, Stage
 from shardtrain.dryrun.settings import Check, read_check
@@ -37,13 +37,13 @@ _NOT_ASKED_FOR = {
 def dry_run(
     make_module: Callable[[], LightningModule],
     *,
-    sharding: Any,
+    sharding: Mapping[str, Any] | str | os.PathLike[str] | None,
     world_size: int,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
+    train_dataloaders: object = None,
+    val_dataloaders: object = None,
     datamodule: LightningDataModule | None = None,
     ckpt_path: str | os.PathLike[str] | None = None,
-    check: Any = None,
+    check: object = None,
     **trainer_args: Any,
 ) -> Report:
     """Check in this process whether a sharded job is planned right, fits and computes right.
@@ -76,7 +76,7 @@ def dry_run(
     return run_stages(make_job, check)
 
 
-def _on_cuda(accelerator: Any) -> bool:
+def _on_cuda(accelerator: object) -> bool:
     if accelerator == "auto":
         return torch.cuda.is_available()
     return accelerator in ("cuda", "gpu") or "CUDA" in type(accelerator).__name__
@@ -85,7 +85,7 @@ def _on_cuda(accelerator: Any) -> bool:
 class _Unshared:
     """`lambda: model` hands over the user's own weights, which must be neither cut nor trained."""
 
-    def __init__(self, make: Any) -> None:
+    def __init__(self, make: Callable[[], LightningModule]) -> None:
         self._make = make
         self._prebuilt: bool | None = None
 
@@ -102,7 +102,7 @@ class _Unshared:
 
 def run_stages(
     make_job: Callable[[tuple[str, ...]], Job],
-    given: Any,
+    given: object,
     started: Callable[[str], None] = lambda name: None,
 ) -> Report:
     """`make_job` takes overrides. The plan is always made, since every stage needs one."""
@@ -135,7 +135,7 @@ def run_stages(
                     stage.notes.append(f"It ran with check.shrink: {' '.join(check.shrink)}")
                 if name != "processes" and dist.is_initialized():
                     stage.give_up(
-                        "This process has a process group, so it cannot play other ranks. Call"
+                        "This process has a process group, so it cannot simulate other ranks. Call"
                         " dry_run before training, or in a process of its own."
                     )
                 elif name != "capacity" and needs_checkpoint:

@@ -1,6 +1,7 @@
 """The keys of `check`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)?")
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
+    """What to check and within which limits, as docs/dry-run.md lists them."""
+
     stages: tuple[str, ...] = STAGES[:3]
     steps: int = 3
     memory: int | None = None
@@ -25,7 +28,7 @@ class Check:
     timeout: float = 60
 
 
-def read_check(given: Any) -> Check:
+def read_check(given: object) -> Check:
     if isinstance(given, DictConfig):
         given = OmegaConf.to_container(given, resolve=True)
     found = values.fields("check", {} if given is None else given, _READERS)
@@ -63,7 +66,7 @@ def _read_seconds(key: str, value: object) -> float:
     return seconds
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[[str, object], Any]] = {
     "stages": _read_stages,
     "steps": partial(values.integer, least=1),
     "memory": _read_size,

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardtrain
-from shardtrain.dryrun.numerics import room
+from shardtrain.dryrun.numerics import free_memory
 from tests import models
 from tests.dryrun.support import (
     SPLIT_MLP,
@@ -314,7 +314,7 @@ def test_a_job_too_large_for_the_machine_says_so_instead_of_running():
 
 
 def test_activations_too_large_for_the_machine_stop_the_stage(monkeypatch):
-    monkeypatch.setattr(room, "free_bytes", lambda: 2**27)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda: 2**27)
     report = numerics(lambda: Stepping(lambda m, batch: m.net(batch).repeat(2**21, 1).sum()))
     assert report.exit_status == 3 and "too large" in doubts(report)[0]
     assert not dist.is_initialized()

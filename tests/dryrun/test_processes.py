@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from shardtrain import dry_run
 from shardtrain.dryrun.job import Job, leaving_no_trace
 from shardtrain.dryrun.numerics.compare import compare
-from shardtrain.dryrun.numerics.simulation import Simulation
-from shardtrain.dryrun.rank import Processes
+from shardtrain.dryrun.numerics.simulation import SimulatedRunner
+from shardtrain.dryrun.rank import ProcessRunner
 from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.plan.config import load_config
@@ -44,9 +44,9 @@ def job(name):
 
 def on_real_ranks(name):
     stage = Stage("processes")
-    bench = Processes(job(name), Check(steps=2), stage)
-    record = bench.sharded().record
-    bench.compare()
+    runner = ProcessRunner(job(name), Check(steps=2), stage)
+    record = runner.sharded().record
+    runner.compare()
     return record, stage
 
 
@@ -57,7 +57,7 @@ def test_simulated_ranks_give_the_numbers_of_real_ones(ranks, name):
     real, stage = ranks(mesh.size(), on_real_ranks, name)[0]
     assert (stage.outcome, stage.problems, stage.unchecked) == ("passed", [], [])
     with leaving_no_trace():
-        simulated = Simulation(job(name), 2).sharded().record
+        simulated = SimulatedRunner(job(name), 2).sharded().record
     comparison = compare(simulated, real, mesh)
     assert not comparison.differences
     assert {"loss", "gradient", "clipped gradient", "weight"} <= comparison.largest.keys()

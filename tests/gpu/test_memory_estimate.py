@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardtrain import ShardedStrategy
 from shardtrain._torch import init_fake_process_group
-from shardtrain.dryrun.playing import NoCluster
+from shardtrain.dryrun.in_process import NoCluster
 from tests import models
 from tests.dryrun.measuring import Measure, adamw, capacity
 from tests.dryrun.support import facts, loader

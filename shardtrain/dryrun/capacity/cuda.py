@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardtrain import _torch
+from shardtrain.dryrun.operators import Op, aten
+from shardtrain.trees import mapped
 
-aten = torch.ops.aten
 # CUDA's autocast runs these in float32, and the CPU's leaves them alone.
 _IN_FLOAT32 = ("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "pow.Tensor_Scalar")
 
@@ -39,16 +39,15 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     """CUDA's fused kernels keep what the CPU's does, but take dropout and fewer other cases."""
     width, half = query.shape[-1], query.dtype.itemsize == 2
     fusable = query.ndim == 4 and query.dtype != torch.float64 and width == value.shape[-1]
     flash = half and attn_mask is None and width <= 256
     efficient = query.shape[:-2] == key.shape[:-2] and width % (8 if half else 4) == 0
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
-            ~attn_mask, -torch.inf
-        )
+        zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
+        attn_mask = zeros.masked_fill_(~attn_mask, -torch.inf)
     if fusable and (flash or efficient):
         mask = None if attn_mask is None else attn_mask.detach()
         fused = aten._scaled_dot_product_flash_attention_for_cpu
@@ -58,18 +57,15 @@ def _attention(
     )[0]
 
 
-def _dropout(input: Tensor, p: float, train: bool) -> Any:
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     """With a mask of one byte per element."""
     return aten.native_dropout(input, p, train)[0] if train and p else input
 
 
-def _in_float32(op: Any, *args: Any, **kwargs: Any) -> Any:
-    def widened(value: Any) -> Any:
-        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-        return value.float() if is_half else value
-
+def _in_float32(op: Op, *args: object, **kwargs: object) -> Tensor:
+    halves = (torch.float16, torch.bfloat16)
     with torch.autocast("cpu", enabled=False):
-        return op(*map(widened, args), **kwargs)
+        return op(*mapped(args, Tensor, lambda t: t.float() if t.dtype in halves else t), **kwargs)
 
 
 def step_as_on_cuda(optimizer: Optimizer) -> None:

@@ -2,19 +2,20 @@
 
 import mmap
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.dryrun.arguments import mapped
+from shardtrain.dryrun.operators import Args, Kwargs, Op
+from shardtrain.trees import Tree, mapped
 
 _MAPPED_FROM = 2**28  # bytes; an allocator may refuse more than the machine has
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -22,17 +23,15 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: Tensor) -> "Form":
-        return Form(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    def of(tensor: Tensor) -> "TensorMeta":
+        return TensorMeta(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
     def size(self) -> int:
-        last = sum(
-            (length - 1) * step for length, step in zip(self.shape, self.stride, strict=True)
-        )
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
-    def hollow(self) -> Tensor:
+    def placeholder(self) -> Tensor:
         """Address space that nothing ever touches, and so takes no memory."""
         if self.size < _MAPPED_FROM:
             return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
@@ -41,7 +40,7 @@ class Form(NamedTuple):
         return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
@@ -49,19 +48,20 @@ def _key(value: Any) -> Any:
     return type(value), value
 
 
-class Shapes:
+class ShapeCache:
+    """Results by operator and arguments, as fake tensors are slow and layers repeat."""
+
     def __init__(self) -> None:
         self._fake_mode = _torch.new_fake_mode()
-        self._answers: dict[Any, Any] = {}
+        self._answers: dict[object, Tree] = {}
 
-    def result_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result, with a `Form` for each tensor."""
+    def result_of(self, func: Op, args: Args, kwargs: Kwargs) -> Tree:
+        """The result, with a `TensorMeta` for each tensor."""
         key = func, _key(args), tuple(kwargs), _key(tuple(kwargs.values()))
         if key not in self._answers:
             with _torch.without_dispatch_modes(), self._fake_mode:
-                fake_args, fake_values = mapped((args, list(kwargs.values())), Tensor, _fake)
-                result = func(*fake_args, **dict(zip(kwargs, fake_values, strict=True)))
-                self._answers[key] = mapped(result, Tensor, _dense_form)
+                args, kwargs = mapped((args, kwargs), Tensor, _fake)
+                self._answers[key] = mapped(func(*args, **kwargs), Tensor, _dense_form)
         return self._answers[key]
 
 
@@ -69,7 +69,7 @@ def _fake(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
-def _dense_form(tensor: Tensor) -> Form:
+def _dense_form(tensor: Tensor) -> TensorMeta:
     if tensor.layout != torch.strided:
         raise NotImplementedError(f"{tensor.layout} tensors have no fixed size")
-    return Form.of(tensor)
+    return TensorMeta.of(tensor)

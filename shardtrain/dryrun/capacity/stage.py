@@ -1,21 +1,20 @@
-"""Plays the fullest rank for two steps and a validation batch, and judges its memory."""
+"""Runs the fullest rank for two steps and a validation batch, and judges its memory."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 
 from shardtrain.dryrun import places
 from shardtrain.dryrun.capacity.cuda import cuda_kernels
-from shardtrain.dryrun.capacity.hollow import Hollow, Unknowable
-from shardtrain.dryrun.capacity.meter import Meter
+from shardtrain.dryrun.capacity.meter import StepMeter
+from shardtrain.dryrun.capacity.placeholders import DataDependent, PlaceholderMode
 from shardtrain.dryrun.feed import SEARCHED, Feed
+from shardtrain.dryrun.in_process import Weightless, one_rank_of
 from shardtrain.dryrun.job import Job
-from shardtrain.dryrun.numerics.blame import rules_near
+from shardtrain.dryrun.numerics.blame import failure
+from shardtrain.dryrun.operators import Kwargs
 from shardtrain.dryrun.planning import names_on_meta, weightless_module
-from shardtrain.dryrun.playing import Weightless, one_rank_of
 from shardtrain.dryrun.report import Stage, size, some
 from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ShardingError
@@ -24,16 +23,20 @@ from shardtrain.plan.summary import bytes_per_rank
 
 
 class _Measured(Weightless):
-    mode: Hollow
+    """Shards and trains under the mode, which stays in force until `entered` closes."""
+
+    mode: PlaceholderMode
     entered: ExitStack
     has_checkpoint: bool
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         """Not earlier: the data module's own `setup` needs real values."""
         self.entered.enter_context(self.mode)
         self.entered.enter_context(self.mode.answering())
+        self.entered.enter_context(self.mode.memory.labelling_buckets())
         blank = names_on_meta(self._module) if self.has_checkpoint else []
         super().setup(trainer)
+        self.entered.enter_context(self.mode.modules.tracking(self._module))
         tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
         for name in blank:  # the checkpoint will fill them
             tensors[name].detach().zero_()
@@ -41,9 +44,11 @@ class _Measured(Weightless):
 
 @dataclass
 class _Attempt:
+    """One run, with one answer to every question about an unknown value."""
+
     module: LightningModule
-    mode: Hollow
-    meter: Meter
+    mode: PlaceholderMode
+    meter: StepMeter
     error: Exception | None = None
 
     @property
@@ -55,17 +60,14 @@ def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
     rank, feed = _fullest_rank(plan), Feed(largest=True)
     try:
         attempt = _attempt(job, rank, feed, assume=False)
-        if attempt.mode.guesses:  # either way of `if loss.isfinite()` may be the one that trains
+        if attempt.mode.assumed:  # either way of `if loss.isfinite()` may be the one that trains
             other = _attempt(job, rank, feed, assume=True)
-            attempt = max(attempt, other, key=lambda one: (one.followed, one.mode.ledger.peak))
+            attempt = max(attempt, other, key=lambda one: (one.followed, one.mode.memory.peak))
     finally:
         feed.close()
     if (error := attempt.error) is not None and _is_the_jobs_fault(error, attempt):
-        name = places.failing_module(error, attempt.module)
-        where = f" in {name}" if name else ""
-        stage.problems.append(
-            f"At full size the job fails{where}. {places.described(error)}{rules_near(name, plan)}"
-        )
+        words = failure(error, attempt.module, plan)
+        stage.problems.append(f"At full size the job fails{words}")
         return
     usable = None if check.memory is None else int(check.memory * (1 - check.reserve))
     stage.facts |= {
@@ -79,7 +81,7 @@ def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
     }
     parts = attempt.meter.state
     if attempt.followed:
-        parts = attempt.mode.ledger.peak_parts()
+        parts = attempt.mode.memory.peak_parts()
         _describe(attempt, parts, plan, stage)
     _judge(parts, usable, attempt, plan, stage)
 
@@ -95,14 +97,14 @@ def _fullest_rank(plan: Plan) -> int:
 
 
 def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
-    module, mode = weightless_module(job), Hollow(assume)
-    attempt = _Attempt(module, mode, Meter(mode.ledger, feed, job.on_cuda))
+    module, mode = weightless_module(job), PlaceholderMode(assume)
+    attempt = _Attempt(module, mode, StepMeter(mode.memory, feed, job.on_cuda))
     args = job.make_trainer_args()
     # No tensor may be filled, and even the shortest job shows two steps.
-    changes = {"deterministic": False, "detect_anomaly": False, "inference_mode": False}
-    changes |= {n: 8 for n in ("max_steps", "max_epochs") if 0 < (args.get(n) or 0) < 8}  # type: ignore[misc]
+    changes: Kwargs = dict.fromkeys(("deterministic", "detect_anomaly", "inference_mode"), False)
+    changes |= {n: 8 for n in ("max_steps", "max_epochs") if 0 < (args.get(n) or 0) < 8}
     with one_rank_of(job.mesh, rank) as world, ExitStack() as entered:
-        strategy = _Measured(job.pinned_config, **job.strategy_args).play(world)
+        strategy = _Measured(job.pinned_config, **job.strategy_args).in_world(world)
         strategy.mode, strategy.entered = mode, entered
         strategy.has_checkpoint = job.ckpt_path is not None
         strategy.defer_setup_hook(module)
@@ -114,17 +116,16 @@ def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
             except ShardingError:
                 raise
             except Exception as error:
-                if not attempt.meter.state["weights"] and not isinstance(error, Unknowable):
+                if not attempt.meter.state["weights"] and not isinstance(error, DataDependent):
                     raise
                 attempt.error = error
             if not attempt.meter.steps:
-                with torch.no_grad():
-                    attempt.meter.step_without_a_batch()
+                attempt.meter.step_without_a_batch()
     return attempt
 
 
 def _is_the_jobs_fault(error: Exception, attempt: _Attempt) -> bool:
-    excused = isinstance(error, Unknowable) or places.needs_gpu(error) or attempt.mode.guesses
+    excused = isinstance(error, DataDependent) or places.needs_gpu(error) or attempt.mode.guesses
     return not excused and not places.raised_by_dry_run(error)
 
 

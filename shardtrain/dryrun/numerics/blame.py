@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+from torch import nn
+
+from shardtrain.dryrun import places
 from shardtrain.dryrun.numerics.compare import TOLERANCE, Difference, first_differing_output
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.report import some
@@ -19,7 +22,7 @@ _SUBJECTS = {
 
 
 def explain(
-    differences: list[Difference], sharded: Record, reference: Record, plan: Plan, noise: float
+    sharded: Record, reference: Record, plan: Plan, noise: float, differences: list[Difference]
 ) -> str:
     """`noise` is the relative error that rounding may leave in a module's output."""
     first = differences[0]
@@ -57,7 +60,7 @@ def _cause(one: Difference, plan: Plan) -> str:
     if one.moment.what == "clipped gradient":
         return " Look at how gradients are clipped, and at on_before_optimizer_step."
     if parameter is None:
-        peers = plan.mesh.tensor > 1
+        peers = plan.mesh.size() > plan.mesh.size("metric")
         return " A collective over all ranks counts each sample once per tensor rank." * peers
     if one.moment.what == "weight" and one.moment.batch and plan.options.elementwise_optimizers:
         return " Likely cause: a class in sharding.elementwise_optimizers is not elementwise."
@@ -70,6 +73,13 @@ def _cause(one: Difference, plan: Plan) -> str:
 
 def _parent(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def failure(error: BaseException, root: nn.Module | None, plan: Plan | None) -> str:
+    """What follows the word "fails": in which module, how, and under which rules."""
+    name = None if root is None else places.failing_module(error, root)
+    rules = rules_near(name, plan) if plan else ""
+    return f"{f' in {name}' if name else ''}. {places.described(error)}{rules}"
 
 
 def rules_near(module: str | None, plan: Plan) -> str:

@@ -1,24 +1,22 @@
 """The users' collectives that LocalTensorMode lacks, built from one that it has."""
 
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain._torch import LocalTensor
+from shardtrain.dryrun.operators import Op, c10d
+from shardtrain.trees import Tree
 
-c10d = torch.ops.c10d
 
-
-def _all_reduced(tensor: LocalTensor, group: Any, op: Any) -> tuple[list[Tensor], Any]:
+def _all_reduced(tensor: LocalTensor, group: object, op: object) -> tuple[list[Tensor], object]:
     copies = {rank: own.clone() for rank, own in enumerate(_torch.tensors_by_rank(tensor))}
     _, work = _torch.local_all_reduce([LocalTensor(copies)], group, op, None)
     return list(copies.values()), work
 
 
-def _reduce(tensors: list[LocalTensor], group: Any, op: Any, *_: Any, **__: Any) -> Any:
+def _reduce(tensors: list[LocalTensor], group: object, op: object, *_: object) -> object:
     """Every member gets the result: what the others hold afterwards is unspecified."""
     totals, work = _all_reduced(tensors[0], group, op)
     for own, total in zip(_torch.tensors_by_rank(tensors[0]), totals, strict=True):
@@ -27,13 +25,8 @@ def _reduce(tensors: list[LocalTensor], group: Any, op: Any, *_: Any, **__: Any)
 
 
 def _reduce_scatter(
-    outputs: list[LocalTensor],
-    inputs: list[list[LocalTensor]],
-    group: Any,
-    op: Any,
-    *_: Any,
-    **__: Any,
-) -> Any:
+    outputs: list[LocalTensor], inputs: Tree, group: object, op: object, *_: object
+) -> object:
     results = _torch.tensors_by_rank(outputs[0])
     for member, part in enumerate(inputs[0]):
         totals, work = _all_reduced(part, group, op)
@@ -42,7 +35,7 @@ def _reduce_scatter(
     return outputs, work
 
 
-MISSING: dict[Any, Callable[..., Any]] = {
+MISSING: dict[Op, Callable[..., object]] = {
     c10d.reduce_.default: _reduce,
     c10d.reduce_scatter_.default: _reduce_scatter,
 }

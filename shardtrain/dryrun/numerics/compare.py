@@ -4,23 +4,25 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtrain.dryrun.numerics.recorder import OF_EACH_RANK, Moment, Record
-from shardtrain.dryrun.numerics.values import Whole, holder
+from shardtrain.dryrun.numerics.values import FullTensor, holder
 from shardtrain.plan.mesh import Mesh
 
 TOLERANCE = 1e-4
 # A tensor that is all rounding noise, such as the gradient of an attention key's bias, is measured
 # against this share of its neighbours' size instead of its own.
 _FLOOR = 0.01
+FullTensors = dict[str, FullTensor]
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one tensor of the sharded run is from the reference's."""
+
     moment: Moment
     name: str
     rank: int
@@ -35,23 +37,24 @@ class Difference:
 
 @dataclass
 class Comparison:
+    """The differences beyond the tolerance, and the largest errors."""
+
     differences: list[Difference]  # in the order in which the run produced the values
     largest: dict[str, float]  # by what was compared
 
 
 def compare(sharded: Record, reference: Record, mesh: Mesh) -> Comparison:
-    found, largest = [], dict[str, float]()
-    before: dict[str, Whole] = {}
+    found, largest, before = [], dict[str, float](), FullTensors()
     for moment in {**sharded.moments, **reference.moments}:
         ours, theirs = sharded.moments.get(moment), reference.moments.get(moment)
         if ours is None or theirs is None:
-            found.append(_in_kind(moment, "", f"exists only in the {_side(ours)} run"))
+            found.append(_in_kind(moment, "", _only_in(ours)))
             continue
         if moment.what in OF_EACH_RANK:
             measured = list(_of_each_rank(moment, ours, theirs, mesh))
         else:
             start = before if moment.what == "weight" else {}
-            measured = list(_of_wholes(moment, ours, theirs, start, mesh))
+            measured = list(_of_full_tensors(moment, ours, theirs, start, mesh))
         if moment.what == "weight":
             before = ours
         if moment.what == "gradient":
@@ -63,8 +66,8 @@ def compare(sharded: Record, reference: Record, mesh: Mesh) -> Comparison:
     return Comparison(found, largest)
 
 
-def _side(ours: Any) -> str:
-    return "unsharded" if ours is None else "sharded"
+def _only_in(ours: object) -> str:
+    return f"exists only in the {'unsharded' if ours is None else 'sharded'} run"
 
 
 def _in_kind(moment: Moment, name: str, detail: str, rank: int = 0) -> Difference:
@@ -72,7 +75,7 @@ def _in_kind(moment: Moment, name: str, detail: str, rank: int = 0) -> Differenc
 
 
 def _of_each_rank(
-    moment: Moment, ours: dict[str, Any], theirs: dict[str, Any], mesh: Mesh
+    moment: Moment, ours: dict[str, list[Tensor]], theirs: dict[str, list[Tensor]], mesh: Mesh
 ) -> Iterator[Difference]:
     for name in (name for name in ours if name in theirs):
         for rank, own, other in _pairs(ours[name], theirs[name], mesh):
@@ -90,15 +93,12 @@ def _pairs(
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """The reference may have data ranks only."""
     for rank, own in enumerate(ours):
-        yield rank, own, theirs[rank if len(theirs) == len(ours) else rank // mesh.tensor]
+        other = rank if len(theirs) == len(ours) else mesh.data_rank(mesh.coord(rank))
+        yield rank, own, theirs[other]
 
 
-def _of_wholes(
-    moment: Moment,
-    ours: dict[str, Whole],
-    theirs: dict[str, Whole],
-    before: dict[str, Whole],
-    mesh: Mesh,
+def _of_full_tensors(
+    moment: Moment, ours: FullTensors, theirs: FullTensors, before: FullTensors, mesh: Mesh
 ) -> Iterator[Difference]:
     """A weight's error is measured against its last change, which is all that could be wrong."""
     scales = {name: _norm(_change(whole, before.get(name))) for name, whole in theirs.items()}
@@ -107,7 +107,7 @@ def _of_wholes(
     for name in {**theirs, **ours}:
         own, other = ours.get(name), theirs.get(name)
         if own is None or other is None:
-            yield _in_kind(moment, name, f"exists only in the {_side(own)} run")
+            yield _in_kind(moment, name, _only_in(own))
         elif own.value.shape != other.value.shape:
             yield _in_kind(moment, name, _shapes(own.value, other.value))
         elif own.odd_copy is not None:
@@ -126,33 +126,28 @@ def _shapes(own: Tensor, other: Tensor) -> str:
     return f"has the shape {list(own.shape)} instead of {list(other.shape)}"
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tensor.is_complex()
-        else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    )
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _change(now: Whole, before: Whole | None) -> Tensor:
+def _change(now: FullTensor, before: FullTensor | None) -> Tensor:
     comparable = before is not None and before.value.shape == now.value.shape
-    return _real(now.value) - _real(before.value) if before and comparable else now.value
+    return _widened(now.value) - _widened(before.value) if before and comparable else now.value
 
 
 def _gap(own: Tensor, other: Tensor) -> Tensor:
     """Each element's distance beyond the last bit. Infinite where only one of them is a number."""
     last_bit = torch.finfo(other.dtype).eps if other.is_floating_point() else 0.0
-    own, other = _real(own), _real(other)
+    own, other = _widened(own), _widened(other)
     gaps = ((own - other).abs() - last_bit * other.abs()).clamp_min(0)
     gaps = gaps.nan_to_num(math.inf, math.inf)
     return gaps.masked_fill(~own.isfinite() & ~other.isfinite(), 0)
 
 
 def _norm(tensor: Tensor, finite: bool = True) -> float:
-    sizes = _real(tensor).abs()
-    return float(
-        torch.linalg.vector_norm(sizes.nan_to_num(0, 0) if finite else sizes, dtype=torch.float64)
-    )
+    sizes = _widened(tensor).abs()
+    sizes = sizes.nan_to_num(0, 0) if finite else sizes
+    return float(torch.linalg.vector_norm(sizes, dtype=torch.float64))
 
 
 def _ratio(gap: float, scale: float) -> float:
@@ -160,11 +155,7 @@ def _ratio(gap: float, scale: float) -> float:
 
 
 def _worst(gaps: Tensor) -> tuple[int, ...]:
-    return (
-        tuple(int(index) for index in torch.unravel_index(gaps.argmax(), gaps.shape))
-        if gaps.ndim
-        else ()
-    )
+    return tuple(map(int, torch.unravel_index(gaps.argmax(), gaps.shape))) if gaps.ndim else ()
 
 
 def first_differing_output(
@@ -175,9 +166,8 @@ def first_differing_output(
     Between a column and a row split the shapes differ, so nothing there can be compared.
     """
     since: list[str] = []
-    for (name, shape, ours), (other, other_shape, theirs) in zip(
-        sharded.outputs, reference.outputs, strict=False
-    ):
+    outputs = zip(sharded.outputs, reference.outputs, strict=False)
+    for (name, shape, ours), (other, other_shape, theirs) in outputs:
         if name != other:
             return None
         since.append(name)

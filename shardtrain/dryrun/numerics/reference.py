@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -15,6 +17,7 @@ from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.dryrun.numerics.values import of_every_rank
 from shardtrain.init import deferred_init, is_deferred, materialize
 from shardtrain.init.starting import fill_other_tensors
+from shardtrain.patching import patched
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.strategy import internals, metrics
 from shardtrain.strategy.ranks import MeshStrategy
@@ -24,7 +27,9 @@ from shardtrain.strategy.strategy import NoLoss
 class Unsharded(MeshStrategy):
     """Uses none of the sharded runtime. Unlike DDPStrategy, it also runs on simulated ranks."""
 
-    def __init__(self, config: ShardingConfig, timeout: Any = DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, config: ShardingConfig, timeout: timedelta | float = DEFAULT_TIMEOUT
+    ) -> None:
         super().__init__(config, timeout, "gloo")
         self._watched: set[Tensor] = set()
         self._due = self._accumulating = False
@@ -32,12 +37,14 @@ class Unsharded(MeshStrategy):
         self._for_this_run = ExitStack()
 
     @property
-    def _module(self) -> Any:
-        return self.lightning_module
+    def _module(self) -> LightningModule:
+        return cast(LightningModule, self.lightning_module)
 
     @override
-    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        return deferred_init()  # as the sharded run's `configure_model` draws its weights
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with deferred_init():  # as the sharded run's `configure_model` draws its weights
+            yield
 
     @override
     def model_to_device(self) -> None:
@@ -57,7 +64,7 @@ class Unsharded(MeshStrategy):
         self._for_this_run.enter_context(metrics.counting_samples_once(holders, self.world))
 
     @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         self._share_buffers()
         self._buffers_may_differ = not self._accumulating
         self._watch_parameters()
@@ -76,11 +83,8 @@ class Unsharded(MeshStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        self._accumulating = True
-        try:
+        with patched(self, "_accumulating", True):
             yield
-        finally:
-            self._accumulating = False
 
     @override
     def teardown(self) -> None:
@@ -114,11 +118,8 @@ class Unsharded(MeshStrategy):
 
     @torch.no_grad()
     def _share_buffers(self) -> None:
-        if (
-            self._buffers_may_differ
-            and self.world_size > 1
-            and self.config.options.broadcast_buffers
-        ):
+        wanted = self.config.options.broadcast_buffers and self.world_size > 1
+        if wanted and self._buffers_may_differ:
             for buffer in self._module.buffers():
                 if buffer.layout == torch.strided and buffer.numel():
                     with torch.inference_mode(buffer.is_inference()):

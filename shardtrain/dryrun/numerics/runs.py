@@ -2,23 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
-from shardtrain.dryrun.feed import Batches, Feed
-from shardtrain.dryrun.job import Job, Stop
+from shardtrain.dryrun.feed import Feed, Serve
+from shardtrain.dryrun.job import Job, Stop, world_of
+from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.numerics.dropout import SplitDropout
 from shardtrain.dryrun.numerics.recorder import Record, Recorder
 from shardtrain.dryrun.numerics.round_trip import RoundTrip
+from shardtrain.dryrun.operators import Kwargs
 from shardtrain.plan.plan import Plan
+from shardtrain.strategy.ranks import MeshStrategy
 
 
 @dataclass
 class Run:
+    """What one run left behind, whether or not it finished."""
+
     record: Record = field(default_factory=Record)
     module: LightningModule | None = None
     plan: Plan | None = None
@@ -32,23 +37,23 @@ class Ranks:
     """What one run needs to know about the ranks that it is on."""
 
     count: int
-    new_strategy: Callable[[], Any]
-    serve: Callable[[Batches], Any]
+    new_strategy: Callable[[], MeshStrategy]
+    serve: Serve
     share_a_batch: Callable[[], bool] = lambda: False
-    building: Callable[[], AbstractContextManager[Any]] = suppress
+    building: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
-class Bench(ABC):
+class Runner(ABC):
     """Runs one job several times, on the same batches."""
 
     def __init__(self, job: Job, steps: int) -> None:
         self.job, self.steps = job, steps
-        self.feed = Feed()
-        self.dropout = SplitDropout()
+        self.feed, self.modules = Feed(), ModuleTracker()
+        self.dropout = SplitDropout(self.modules)
         self.unsteady: set[str] = set()  # logged values that no run repeats
 
     def is_own_limit(self, error: Exception) -> bool:
-        """Whether the error is the bench's doing, and not the job's."""
+        """Whether the error is the runner's doing, and not the job's."""
         return False
 
     def failing(self, error: BaseException, run: Run, *, sharded: bool) -> None:  # noqa: B027
@@ -58,31 +63,36 @@ class Bench(ABC):
     def ranks(self, job: Job, *, sharded: bool) -> AbstractContextManager[Ranks]: ...
 
     def sharded(self, precision: str | None = None) -> Run:
-        run = self.run(self.ranks, None, precision)
-        return self.run(self.ranks, None, precision) if self.dropout.came_too_late else run
+        run = self.run(None, precision)
+        return self.run(None, precision) if self.dropout.came_too_late else run
 
     def reference(self, leader: Run, precision: str | None = None) -> Run:
-        return self.run(self.ranks, leader.record, precision)
+        return self.run(leader.record, precision)
 
-    def run(self, ranks_for: Any, leader: Record | None, precision: str | None) -> Run:
-        job, run, sharded = self.job, Run(), leader is None
+    def run(self, leader: Record | None, precision: str | None, on: Ranks | None = None) -> Run:
+        job, run, sharded, tracking = self.job, Run(), leader is None, ExitStack()
         changes = {"precision": precision} if precision else {}
         if precision:
             options = replace(job.config.options, reduce_dtype=torch.float32)
             job = replace(job, config=replace(job.config, options=options))
+
+        def started(trainer: Trainer, module: LightningModule) -> None:
+            run.module, run.plan = module, getattr(trainer.strategy, "plan", None)
+            tracking.enter_context(self.modules.tracking(module))
+
+        def failed(trainer: object, module: object, error: BaseException) -> None:
+            self.failing(error, run, sharded=sharded)
+
         try:
-            with ranks_for(job, sharded=sharded) as ranks:
+            with nullcontext(on) if on else self.ranks(job, sharded=sharded) as ranks:
                 recorder = Recorder(self.steps, leader, ranks.share_a_batch)
                 run.record = recorder.record
                 run.round_trip = RoundTrip() if sharded and not precision else None
-                with self._prepared(job, ranks, recorder, changes, sharded) as (
-                    trainer,
-                    run.module,
-                    data,
-                ):
-                    trainer.callbacks.insert(0, _Notes(self, run, sharded))
-                    trainer.fit(run.module, **data)
-                    run.bits = _bits(trainer, run.module, job)
+                hooks = [LambdaCallback(on_fit_start=started, on_exception=failed), recorder]
+                with self._prepared(job, ranks, hooks, changes, sharded) as (trainer, module, data):
+                    with tracking:
+                        trainer.fit(module, **data)
+                    run.bits = _bits(trainer, module, job)
                     if run.round_trip is not None:
                         self._resume(job, ranks, trainer, run.round_trip)
         except Exception as error:
@@ -92,45 +102,27 @@ class Bench(ABC):
 
     @contextmanager
     def _prepared(
-        self, job: Job, ranks: Ranks, first: Callback, changes: dict[str, Any], sharded: bool
-    ) -> Iterator[tuple[Any, LightningModule, dict[str, Any]]]:
+        self, job: Job, ranks: Ranks, first: list[Callback], changes: Kwargs, sharded: bool
+    ) -> Iterator[tuple[Trainer, LightningModule, Kwargs]]:
+        def attach(trainer: Trainer, module: LightningModule) -> None:
+            self.feed.attach(trainer, ranks.serve)
+            self.dropout.follow(module, world_of(trainer), sharded=sharded)
+
         with ranks.building():
             module, data = job.module(), job.make_data()
-            attach = _Attach(self, ranks, sharded)
-            with job.trainer(
-                ranks.new_strategy(), ranks.count, [attach, first], **changes
-            ) as trainer:
+            first = [LambdaCallback(on_fit_start=attach), *first]
+            with job.trainer(ranks.new_strategy(), ranks.count, first, **changes) as trainer:
                 yield trainer, module, data
 
     def _resume(self, job: Job, ranks: Ranks, trainer: Trainer, trip: RoundTrip) -> None:
         try:
             path = trip.save(trainer)
-            with self._prepared(job, ranks, trip, {}, True) as (resumed, module, data):
+            with self._prepared(job, ranks, [trip], {}, True) as (resumed, module, data):
                 with suppress(Stop):
                     resumed.fit(module, ckpt_path=path, **data)
                 trip.compare(resumed)
         except Exception as error:
             trip.error = error
-
-
-class _Attach(Callback):
-    def __init__(self, bench: Bench, ranks: Ranks, sharded: bool) -> None:
-        self._bench, self._ranks, self._sharded = bench, ranks, sharded
-
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._bench.feed.attach(trainer, self._ranks.serve)
-        self._bench.dropout.follow(pl_module, trainer.strategy.world, sharded=self._sharded)
-
-
-class _Notes(Callback):
-    def __init__(self, bench: Bench, run: Run, sharded: bool) -> None:
-        self._bench, self._run, self._sharded = bench, run, sharded
-
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._run.plan = trainer.strategy.plan if self._sharded else None
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self._bench.failing(exception, self._run, sharded=self._sharded)
 
 
 def _bits(trainer: Trainer, module: LightningModule, job: Job) -> int:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,17 +15,19 @@ from typing_extensions import override
 from shardtrain.comm.simulated import simulate
 from shardtrain.dryrun import places
 from shardtrain.dryrun.batches import with_tensors
-from shardtrain.dryrun.feed import Batches, Reader
+from shardtrain.dryrun.feed import Batches, RankReader
+from shardtrain.dryrun.in_process import InProcess, one_rank_of
 from shardtrain.dryrun.job import Job
-from shardtrain.dryrun.numerics.mode import EveryRank, SimulatorLimit
+from shardtrain.dryrun.numerics.joining import BatchJoiner
+from shardtrain.dryrun.numerics.mode import SimulationMode, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.numerics.reference import Unsharded
-from shardtrain.dryrun.numerics.runs import Bench, Ranks, Run
-from shardtrain.dryrun.numerics.serving import Server
-from shardtrain.dryrun.playing import Playing, one_rank_of
+from shardtrain.dryrun.numerics.runs import Ranks, Run, Runner
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
+from shardtrain.trees import Tree
 
 _SIGNS_OF_THE_SIMULATOR = (
     *("LocalTensor", "_local_tensor", "LocalIntNode", "SymInt", "symbolic", "sym_node"),
@@ -35,10 +37,10 @@ _SIGNS_OF_THE_SIMULATOR = (
 _RANK_PROPERTIES = {"global_rank", "local_rank", "is_global_zero"}
 
 
-class _EveryRankAtOnce(Playing):
+class _Simulated(InProcess):
     """Python runs as rank 0, except while it reads another rank's data."""
 
-    mode: EveryRank
+    mode: SimulationMode
 
     @property
     @override
@@ -48,12 +50,12 @@ class _EveryRankAtOnce(Playing):
     @property
     @override
     def local_rank(self) -> int:
-        return _asked_for_rank(self.mode) if Reader.acting is None else 0
+        return _asked_for_rank(self.mode) if RankReader.acting is None else 0
 
     @property
     @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        rank = 0 if Reader.acting is None else self.mesh.data_rank(Reader.acting.at)
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        rank = 0 if RankReader.acting is None else self.mesh.data_rank(RankReader.acting.at)
         return {"num_replicas": self.mesh.size("data"), "rank": rank}
 
     @override
@@ -62,39 +64,41 @@ class _EveryRankAtOnce(Playing):
         super().setup(trainer)
 
     @override
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Tree:
         self.mode.resume()
         return super().load_checkpoint(*args, **kwargs)
 
 
-class _Sharded(_EveryRankAtOnce, ShardedStrategy):
-    pass
+class _Sharded(_Simulated, ShardedStrategy):
+    """The strategy under test."""
 
 
-class _Reference(_EveryRankAtOnce, Unsharded):
-    pass
+class _Reference(_Simulated, Unsharded):
+    """What it is compared with."""
 
 
-class _Alone(Playing, Unsharded):
-    pass
+class _Alone(InProcess, Unsharded):
+    """One plain rank, which shows what the job does without the simulator."""
 
 
-def _asked_for_rank(mode: EveryRank, group: Any = None) -> int:
-    if Reader.acting is not None:
-        return Reader.acting.global_rank()
+def _asked_for_rank(mode: SimulationMode, group: object = None) -> int:
+    if RankReader.acting is not None:
+        return RankReader.acting.global_rank()
     frame = next(f for f in places.callers() if f.f_code.co_name not in _RANK_PROPERTIES)
     if places.owner(frame) == "user":
         mode.guesses.setdefault(places.place(frame), "rank")
     return 0
 
 
-class Simulation(Bench):
+class SimulatedRunner(Runner):
+    """Runs the job on simulated ranks, and collects the places at which they had to guess."""
+
     def __init__(self, job: Job, steps: int) -> None:
         super().__init__(job, steps)
         self.start(shared=False)
 
     def start(self, *, shared: bool) -> None:
-        self.server = Server(shared=shared)
+        self.joiner = BatchJoiner(shared=shared)
         self.guesses: dict[str, str] = {}
 
     @override
@@ -102,16 +106,16 @@ class Simulation(Bench):
     def ranks(self, job: Job, *, sharded: bool) -> Iterator[Ranks]:
         if not sharded:
             job = replace(job, mesh=Mesh(shard=job.mesh.size("data")))
-        mode, server = EveryRank(job.mesh.size()), self.server
+        mode, joiner = SimulationMode(job.mesh.size(), self.modules), self.joiner
         mode.guesses, mode.instead_of_drawing = self.guesses, self.dropout.keeps_everything
 
-        def new_strategy() -> Any:
+        def new_strategy() -> MeshStrategy:
             config = job.pinned_config
             strategy = _Sharded(config, **job.strategy_args) if sharded else _Reference(config)
             strategy.mode = mode
-            return strategy.play(world)
+            return strategy.in_world(world)
 
-        def building() -> Any:
+        def building() -> AbstractContextManager[None]:
             world.reseed(lambda at: 1)  # for the weights that `configure_model` draws
             return mode.paused()
 
@@ -123,8 +127,8 @@ class Simulation(Bench):
             yield Ranks(
                 job.mesh.size(),
                 new_strategy,
-                partial(server.serve, world),
-                share_a_batch=lambda: bool(server.shared or server.alike),
+                partial(joiner.serve, world),
+                share_a_batch=lambda: bool(joiner.shared or joiner.alike),
                 building=building,
             )
 
@@ -141,13 +145,9 @@ class Simulation(Bench):
     def alone(self, data_rank: int) -> Run:
         """The unsharded job on one rank's batches, with nothing simulated."""
 
-        def serve(batches: Batches) -> Any:
+        def serve(batches: Batches) -> Tree:
             return with_tensors(batches.get((data_rank, 0), batches[0, 0]), torch.clone)
 
-        @contextmanager
-        def ranks(job: Job, *, sharded: bool) -> Iterator[Ranks]:
-            config = replace(job, mesh=Mesh()).pinned_config
-            with one_rank_of(Mesh(), 0) as world:
-                yield Ranks(1, lambda: _Alone(config).play(world), serve)
-
-        return self.run(ranks, Record(), None)
+        config = replace(self.job, mesh=Mesh()).pinned_config
+        with one_rank_of(Mesh(), 0) as world:
+            return self.run(Record(), None, Ranks(1, lambda: _Alone(config).in_world(world), serve))

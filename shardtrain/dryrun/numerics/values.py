@@ -1,6 +1,7 @@
 """Reads every rank's values without the runtime's help, since the runtime is under test."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,9 +13,10 @@ from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import Mesh
 from shardtrain.tensor.shard import region_of
 from shardtrain.tensor.sharded import Sharded
+from shardtrain.trees import Tree
 
 
-class Whole(NamedTuple):
+class FullTensor(NamedTuple):
     """A tensor put together from the ranks' parts."""
 
     value: Tensor
@@ -22,16 +24,16 @@ class Whole(NamedTuple):
     odd_copy: tuple[int, float] | None = None  # a rank whose copy differs, and by how much
 
 
-def of_every_rank(world: World, value: Any) -> list[Any]:
+def of_every_rank(world: World, value: Tree) -> list[Tree]:
     """Every rank must call this."""
     if len(world.coords) == world.mesh.size():
         return world.split(value)
-    gathered: list[Any] = [None] * world.mesh.size()
+    gathered = [None] * world.mesh.size()
     dist.all_gather_object(gathered, value)
     return gathered
 
 
-def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
+def full_tensors(world: World, tensors: Mapping[str, Tensor | None]) -> dict[str, FullTensor]:
     """Copies. Of a tensor that is not sharded, rank 0's."""
     held = {
         name: t.shard.local if isinstance(t, Sharded) else t.detach()
@@ -46,11 +48,11 @@ def wholes(world: World, tensors: dict[str, Tensor | None]) -> dict[str, Whole]:
                 parts = [own[name] for own in by_rank]
                 found[name] = _assembled(parts, tensor.shard.layout, world.mesh)
             else:
-                found[name] = Whole(by_rank[0][name].to_dense().clone())
+                found[name] = FullTensor(by_rank[0][name].to_dense().clone())
     return found
 
 
-def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> Whole:
+def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> FullTensor:
     value, odd_copy = parts[0].new_zeros(layout.shape), None
     for rank, local in enumerate(parts):  # the first copy of an element is on the lowest rank
         at = mesh.coord(rank)
@@ -60,12 +62,12 @@ def _assembled(parts: list[Tensor], layout: Layout, mesh: Mesh) -> Whole:
                 first.copy_(own)
             elif odd_copy is None and not own.allclose(first, 0, 0, equal_nan=True):
                 odd_copy = rank, float((own.double() - first.double()).abs().max())
-    return Whole(value, layout, odd_copy)
+    return FullTensor(value, layout, odd_copy)
 
 
 def holder(layout: Layout | None, mesh: Mesh, index: tuple[int, ...]) -> int:
     """The first rank that holds one element."""
-    for rank in range(mesh.size() if layout is not None else 0):
+    for rank in range(mesh.size()):
         for region in layout.regions(mesh.coord(rank)) if layout else ():
             if all(e.start <= i < e.stop for e, i in zip(region.box.index, index, strict=True)):
                 return rank

@@ -1,12 +1,14 @@
 """Decides what a pair of finished runs shows. Simulated and real ranks are judged alike."""
 
+from functools import partial
+
 from lightning.pytorch.trainer.states import RunningStage
 
 from shardtrain.dryrun import places
 from shardtrain.dryrun.numerics.blame import explain, rules_near
 from shardtrain.dryrun.numerics.compare import TOLERANCE, Difference, compare
 from shardtrain.dryrun.numerics.recorder import Record
-from shardtrain.dryrun.numerics.runs import Bench, Run
+from shardtrain.dryrun.numerics.runs import Run, Runner
 from shardtrain.dryrun.report import Stage, counted, some
 
 # By bits: the coarse error beyond which rounding is no explanation, and the next wider precision.
@@ -14,8 +16,8 @@ _ROUNDING = {16: 0.25, 32: 0.02, 64: 0.0}
 _WIDER = {16: ("32-true", "float32"), 32: ("64-true", "float64")}
 
 
-def judge(bench: Bench, ours: Run, theirs: Run, stage: Stage) -> None:
-    comparison = compare(ours.record, theirs.record, bench.job.mesh)
+def judge(runner: Runner, ours: Run, theirs: Run, stage: Stage) -> None:
+    comparison = compare(ours.record, theirs.record, runner.job.mesh)
     stage.facts |= {
         "batches": ours.record.batches,
         "tolerance": TOLERANCE,
@@ -26,11 +28,11 @@ def judge(bench: Bench, ours: Run, theirs: Run, stage: Stage) -> None:
             if moment.what == "loss" and values
         ],
     }
-    if found := _reproducible(comparison.differences, bench, ours, theirs, stage):
-        _look_closer(found, bench, ours, theirs, stage)
-    _judge_dropout(bench, ours, stage)
-    _judge_round_trip(bench, ours, stage)
-    _judge_coverage(bench, ours.record, stage)
+    if found := _reproducible(comparison.differences, runner, ours, theirs, stage):
+        _look_closer(found, runner, ours, theirs, stage)
+    _judge_dropout(runner, ours, stage)
+    _judge_round_trip(runner, ours, stage)
+    _judge_coverage(runner, ours.record, stage)
     if batch := first_batch_without_a_number(theirs.record):
         stage.problems.append(f"The loss is not finite in batch {batch}, sharded or not.")
 
@@ -43,12 +45,13 @@ def first_batch_without_a_number(record: Record) -> int | None:
 
 
 def _reproducible(
-    found: list[Difference], bench: Bench, ours: Run, theirs: Run, stage: Stage
+    found: list[Difference], runner: Runner, ours: Run, theirs: Run, stage: Stage
 ) -> list[Difference]:
     """Leave out what the unsharded job does not repeat either, such as a logged time."""
-    if not found or (again := bench.reference(ours)).error:
+    mesh = runner.job.mesh
+    if not found or (again := runner.reference(ours)).error:
         return found
-    unsteady = {one.key for one in compare(again.record, theirs.record, bench.job.mesh).differences}
+    unsteady = {one.key for one in compare(again.record, theirs.record, mesh).differences}
     unsteady &= {one.key for one in found}
     if logged := sorted({name for moment, name in unsteady if moment.what == "logged value"}):
         stage.unchecked.append(f"The logged {some(logged)}: two unsharded runs disagree on it.")
@@ -58,51 +61,51 @@ def _reproducible(
             " Draw random numbers from the global generators of torch, numpy or random."
         )
         return []
-    bench.unsteady |= {name for _, name in unsteady}
+    runner.unsteady |= {name for _, name in unsteady}
     return [one for one in found if one.key not in unsteady]
 
 
 def _look_closer(
-    found: list[Difference], bench: Bench, ours: Run, theirs: Run, stage: Stage
+    found: list[Difference], runner: Runner, ours: Run, theirs: Run, stage: Stage
 ) -> None:
     """Rounding errors vanish in a wider type, and faults do not."""
     assert ours.plan is not None
     bits = ours.bits
     large = [one for one in found if one.coarse > _ROUNDING[bits]]
-    noise = 0.05 if bits == 16 else 0.0
+    words = partial(explain, ours.record, theirs.record, ours.plan, 0.05 if bits == 16 else 0.0)
     if large and bits > 16:
         start = [one for one in found if one.moment == large[0].moment]
         first = found if found[0].moment.batch == large[0].moment.batch else start
-        stage.problems.append(explain(first, ours.record, theirs.record, ours.plan, noise))
+        stage.problems.append(words(first))
         return
     wider, name = _WIDER[bits]
-    wide = bench.sharded(wider)
-    wide_reference = bench.reference(wide, wider)
+    wide = runner.sharded(wider)
+    wide_reference = runner.reference(wide, wider)
     if error := wide.error or wide_reference.error or (wide.bits <= bits):
         if large:
-            stage.problems.append(explain(large, ours.record, theirs.record, ours.plan, noise))
+            stage.problems.append(words(large))
         else:
             why = places.described(error) if isinstance(error, Exception) else "It fixes its types."
             stage.give_up(
-                f"{explain(found, ours.record, theirs.record, ours.plan, noise)} That may be"
+                f"{words(found)} That may be"
                 f" rounding, but the job does not run in {name}, which would tell. {why}"
             )
         return
-    differences = compare(wide.record, wide_reference.record, bench.job.mesh).differences
-    if left := [one for one in differences if one.name not in bench.unsteady]:
-        _look_closer(left, bench, wide, wide_reference, stage)
+    differences = compare(wide.record, wide_reference.record, runner.job.mesh).differences
+    if left := [one for one in differences if one.name not in runner.unsteady]:
+        _look_closer(left, runner, wide, wide_reference, stage)
     else:
         stage.notes.append(
             f"The {bits}-bit differences are rounding: in {name} the two runs agree."
         )
     if large and not stage.problems:
-        words = explain(large, ours.record, theirs.record, ours.plan, noise)
-        stage.give_up(f"{words} In {name} it agrees, but that is a lot for {bits}-bit rounding.")
+        doubt = f"In {name} it agrees, but that is a lot for {bits}-bit rounding."
+        stage.give_up(f"{words(large)} {doubt}")
 
 
-def _judge_dropout(bench: Bench, ours: Run, stage: Stage) -> None:
+def _judge_dropout(runner: Runner, ours: Run, stage: Stage) -> None:
     assert ours.plan is not None
-    dropout = bench.dropout
+    dropout = runner.dropout
     for name in sorted(dropout.not_split):
         stage.problems.append(
             f"{name} drops elements between a column and a row split, from a tensor that is not"
@@ -122,7 +125,7 @@ def _judge_dropout(bench: Bench, ours: Run, stage: Stage) -> None:
         )
 
 
-def _judge_round_trip(bench: Bench, ours: Run, stage: Stage) -> None:
+def _judge_round_trip(runner: Runner, ours: Run, stage: Stage) -> None:
     trip = ours.round_trip
     assert trip is not None
     stage.facts["checkpoint_round_trip"] = not (trip.error or trip.changed)
@@ -135,12 +138,12 @@ def _judge_round_trip(bench: Bench, ours: Run, stage: Stage) -> None:
         )
     elif trip.error is not None:
         words = f"Saving a checkpoint and resuming from it failed. {places.described(trip.error)}"
-        saves = bench.job.make_trainer_args().get("enable_checkpointing") is not False
-        certain = saves and not bench.is_own_limit(trip.error)
+        saves = runner.job.make_trainer_args().get("enable_checkpointing") is not False
+        certain = saves and not runner.is_own_limit(trip.error)
         (stage.problems if certain else stage.unchecked).append(words)
 
 
-def _judge_coverage(bench: Bench, record: Record, stage: Stage) -> None:
+def _judge_coverage(runner: Runner, record: Record, stage: Stage) -> None:
     """Agreement on nothing is no pass."""
     moments = record.moments.items()
     gradients = [values for moment, values in moments if moment.what == "gradient"]
@@ -156,7 +159,7 @@ def _judge_coverage(bench: Bench, record: Record, stage: Stage) -> None:
     if moved and (idle := sorted(record.trainable - reached)):
         stage.unchecked.append(f"The gradients of {some(idle)}: these batches gave them none.")
     if not record.validated:
-        if RunningStage.VALIDATING in bench.feed.sources:
+        if RunningStage.VALIDATING in runner.feed.sources:
             stage.unchecked.append("Validation: no batch of it ran.")
     elif not any(v for m, v in moments if m.what in ("validation result", "logged value")):
         stage.unchecked.append("Validation's numbers: it ran, but logs and returns none.")

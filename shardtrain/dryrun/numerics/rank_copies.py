@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 
-class Shadows:
+class RankCopies:
+    """The other ranks' copies of plain storages. Each lives as long as its original."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._copies: weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._copies = weakref.WeakKeyDictionary[UntypedStorage, list[UntypedStorage]]()
 
     def has(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._copies

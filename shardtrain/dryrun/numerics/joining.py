@@ -1,26 +1,27 @@
 """Joins the ranks' batches into one, which needs equal shapes."""
 
-from typing import Any
-
 from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.simulated import SimulatedWorld
 from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
-from shardtrain.dryrun.feed import Batches
+from shardtrain.dryrun.feed import Batches, data_coords_of
 from shardtrain.dryrun.numerics.mode import SimulatorLimit
+from shardtrain.trees import Tree
 
 
-class Server:
+class BatchJoiner:
+    """Remembers what it had to do to the batches, for the report."""
+
     def __init__(self, *, shared: bool) -> None:
         """With `shared`, every rank gets the first one's batch."""
         self.shared = shared
         self.cropped = False
         self.alike: bool | None = None  # whether the data ranks' first batches were equal
 
-    def serve(self, world: SimulatedWorld, batches: Batches) -> Any:
-        seats = [(0 if self.shared else world.mesh.data_rank(at), at.tensor) for at in world.coords]
-        own = [batches[seat] if seat in batches else batches[seat[0], 0] for seat in seats]
+    def serve(self, world: SimulatedWorld, batches: Batches) -> Tree:
+        coords = [(0 if self.shared else rank, peer) for rank, peer in data_coords_of(world)]
+        own = [batches[coord] if coord in batches else batches[coord[0], 0] for coord in coords]
         with _torch.without_modes():
             if self.alike is None:
                 self.alike = world.mesh.size("data") > 1 and all_equal(own)

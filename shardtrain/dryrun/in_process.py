@@ -1,13 +1,13 @@
-"""Strategies for one process that plays ranks which nobody has started."""
+"""Strategies for one process that acts as ranks which nobody has started."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Self
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.trainer.connectors import data_connector
 from typing_extensions import override
 
 from shardtrain import _torch
@@ -16,6 +16,7 @@ from shardtrain.comm.world import World
 from shardtrain.init import deferred_init
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
+from shardtrain.strategy import internals, packages
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
 
@@ -25,22 +26,21 @@ def without_real_groups() -> Iterator[None]:
     """A real group would wait for ranks that do not exist."""
     new_group = dist.new_group
 
-    def fake_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def fake_group(ranks: list[int] | None = None, *args: object, **kwargs: object) -> object:
         return new_group(ranks)
 
-    with (
-        patched(dist, "new_group", fake_group),
-        patched(data_connector, "_InfiniteBarrier", nullcontext),
-    ):
+    with patched(dist, "new_group", fake_group), ExitStack() as stack:
+        for package in packages.imported():
+            stack.enter_context(internals.prepare_data_barrier.patched(package, nullcontext))
         yield
 
 
 @contextmanager
-def one_rank_of(mesh: Mesh, rank: int, kind: type[RealWorld] = RealWorld) -> Iterator[Any]:
+def one_rank_of(mesh: Mesh, rank: int) -> Iterator[RealWorld]:
     """A real world whose collectives move nothing."""
     _torch.init_fake_process_group(mesh.size(), rank)
     try:
-        yield kind(mesh, torch.device("cpu"), native=True, timeout=DEFAULT_TIMEOUT)
+        yield RealWorld(mesh, torch.device("cpu"), native=True, timeout=DEFAULT_TIMEOUT)
     finally:
         dist.destroy_process_group()
 
@@ -62,39 +62,35 @@ class NoCluster(LightningEnvironment):
         return 0
 
 
-class Playing(MeshStrategy):
-    """Goes before the strategy proper, among a class's bases."""
+class InProcess(MeshStrategy):
+    """Joins a given world, and starts no ranks. It goes first among a class's bases."""
 
-    def play(self, world: World | None) -> Any:
+    def in_world(self, world: World | None) -> Self:
         self.cluster_environment = NoCluster()
-        self._played = world
+        self._given_world = world
         return self
 
     @override
     def set_world_ranks(self) -> None:
         super().set_world_ranks()
-        if self._played is not None and self.cluster_environment is not None:
-            self.cluster_environment.set_global_rank(self._played.mesh.rank(self._played.coords[0]))
+        if self._given_world is not None and self.cluster_environment is not None:
+            self.cluster_environment.set_global_rank(
+                self._given_world.mesh.rank(self._given_world.coords[0])
+            )
 
     @override
     def _join_world(self) -> World:
-        assert self._played is not None
-        return self._played
+        assert self._given_world is not None
+        return self._given_world
 
 
-class Weightless(Playing, ShardedStrategy):
+class Weightless(InProcess, ShardedStrategy):
     """What the module's `setup` builds takes no memory, as what `configure_model` builds."""
 
     @override
     def setup_environment(self) -> None:
         self.set_world_ranks()
-        self._world = self._played
+        self._world = self._given_world
 
-    def defer_setup_hook(self, module: Any) -> None:
-        setup = module.setup
-
-        def deferred(stage: str) -> None:
-            with deferred_init():
-                setup(stage=stage)
-
-        module.setup = deferred
+    def defer_setup_hook(self, module: LightningModule) -> None:
+        vars(module)["setup"] = deferred_init()(module.setup)

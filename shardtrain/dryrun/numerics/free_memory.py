@@ -30,7 +30,9 @@ def require(needed: int) -> None:
         raise TooLarge(f"it needs about {size(needed)} more, and {size(free)} are free")
 
 
-class Room:
+class MemoryGuard:
+    """Looks at the free memory once in a while, as tensors are allocated."""
+
     def __init__(self) -> None:
         self._unseen = 0
 

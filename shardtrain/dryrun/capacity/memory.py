@@ -1,0 +1,100 @@
+"""Counts the bytes of every storage from its first use to its end."""
+
+import weakref
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import inf
+
+from torch import Tensor
+
+from shardtrain.comm.world import Pending
+from shardtrain.parallel.data.bucket import Bucket
+from shardtrain.patching import patched
+from shardtrain.trees import Tree
+
+PARTS = ("weights", "gradients", "optimizer_state", "gathered_units", "activations")
+
+
+@dataclass(slots=True)
+class Allocation:
+    """One storage. Time is counted in allocations."""
+
+    size: int
+    born: int
+    known: bool  # whether it holds real values
+    part: str | None = None
+    died: float = inf
+
+
+class MemoryTracker:
+    """Keeps every allocation, so that one can be given its part long after the peak."""
+
+    def __init__(self) -> None:
+        self._allocations: list[Allocation] = []
+        self._live: dict[int, tuple[Allocation, object]] = {}
+        self._total = self.peak = self._peak_time = 0
+        self._part: str | None = None  # of what is allocated now
+
+    @property
+    def now(self) -> int:
+        return len(self._allocations)
+
+    def allocation(self, tensor: Tensor) -> Allocation | None:
+        entry = self._live.get(id(tensor.untyped_storage()))
+        return None if entry is None else entry[0]
+
+    def track(self, tensor: Tensor, *, known: bool = True) -> Allocation:
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) not in self._live:
+            allocation = Allocation(storage.nbytes(), self.now, known, self._part)
+            self._allocations.append(allocation)
+            self._live[key] = allocation, weakref.ref(storage, lambda _: self._leave(key))
+            self._total += allocation.size
+            if self._total > self.peak:
+                self.peak, self._peak_time = self._total, allocation.born
+        return self._live[key][0]
+
+    def _leave(self, key: int) -> None:
+        allocation, _ = self._live.pop(key)
+        allocation.died = self.now
+        self._total -= allocation.size
+
+    @contextmanager
+    def labelling_buckets(self) -> Iterator[None]:
+        """What gathers and reduces allocate, in any of their steps, is no activation."""
+        gather, reduce = Bucket.gather, Bucket.reduce
+        as_gathered = patched(self, "_part", "gathered_units")
+        as_gradients = patched(self, "_part", "gradients")
+
+        def gathering(*args: Tree, **kwargs: Tree) -> Pending[list[Tensor]]:
+            return Pending(as_gathered(as_gathered(gather)(*args, **kwargs).wait))
+
+        def stepping(steps: Generator[None, None, Tree]) -> Generator[None, None, Tree]:
+            try:
+                while True:
+                    yield as_gradients(next)(steps)
+            except StopIteration as end:
+                return end.value
+
+        with (
+            patched(Bucket, "gather", gathering),
+            patched(Bucket, "reduce", lambda *args, **kwargs: stepping(reduce(*args, **kwargs))),
+        ):
+            yield
+
+    def forget_peak(self) -> None:
+        self.peak, self._peak_time = self._total, self.now - 1
+
+    def label_lasting(self, born_before: int, part: str) -> None:
+        for allocation, _ in list(self._live.values()):
+            if allocation.part is None and allocation.born < born_before:
+                allocation.part = part
+
+    def peak_parts(self) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for allocation in self._allocations[: self._peak_time + 1]:
+            if allocation.died > self._peak_time:
+                sizes[allocation.part or "activations"] += allocation.size
+        return {part: sizes[part] for part in PARTS}

@@ -1,0 +1,176 @@
+"""A dispatch mode that runs a job without computing it.
+
+Whatever depends on a weight is a placeholder: it has its true size, and no kernel runs for it. Ids,
+masks and counters keep their values. Every tensor is an ordinary CPU tensor, so neither Lightning
+nor transformers takes the other path that it has for fake ones, and every storage is counted.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from shardtrain import _torch
+from shardtrain.dryrun import operators, places
+from shardtrain.dryrun.capacity.memory import MemoryTracker
+from shardtrain.dryrun.capacity.shapes import ShapeCache, TensorMeta
+from shardtrain.dryrun.modules import ModuleTracker
+from shardtrain.dryrun.operators import PLAIN, Args, Kwargs, Op, aten, c10d, is_mask, traits_of
+from shardtrain.patching import patched
+from shardtrain.trees import Tree, leaves, mapped
+
+_LARGEST_COMPUTED = 2**26  # bytes
+_EMPTY = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
+
+
+class DataDependent(Exception):
+    """The size of a tensor, or the path through the model, depends on the weights' values."""
+
+
+class PlaceholderMode(_torch.TorchDispatchMode):
+    """Owns the record of memory, which also says of each storage whether its values are known."""
+
+    has_no_values = True
+
+    def __init__(self, assume: bool) -> None:
+        """`assume` answers the questions about placeholders that logging and guards ask."""
+        super().__init__()
+        self.memory, self.modules = MemoryTracker(), ModuleTracker()
+        self.guesses: dict[str, None] = {}
+        self.assumed = False
+        self._assume, self._number = assume, 1  # a guessed number may be a divisor
+        self._shapes = ShapeCache()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the guard costs more than most operations
+
+    def __torch_dispatch__(
+        self, func: Op, types: Args, args: Args = (), kwargs: Tree = None
+    ) -> Tree:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        if types and any(kind not in PLAIN for kind in types):
+            return NotImplemented
+        if traits.composite:
+            with self:
+                return func.decompose(*args, **kwargs)
+        if traits.aliases:
+            return func(*args, **kwargs)
+        if func.namespace == "c10d":
+            return self._collective(func, args, kwargs)
+        if operators.indexes_by_mask(func, args):
+            positions = (i.nonzero().unbind(1) if is_mask(i) else (i,) for i in args[1])
+            with self:
+                return func(args[0], [index for own in positions for index in own])
+        known = all(map(self._is_known, leaves((*args, *kwargs.values()), Tensor)))
+        if traits.needs_values:
+            return self._counted(func(*(args if known else self._guessed(args)), **kwargs), known)
+        if traits.writes and not known:
+            for written in leaves(_torch.written_arguments(func, args, kwargs), Tensor):
+                self.memory.track(written).known = False
+        if traits.only_writes:
+            return func(*args, **kwargs) if known else _unwritten(func, args, kwargs)
+        return self._new_tensors(func, args, kwargs, known)
+
+    def _new_tensors(self, func: Op, args: Args, kwargs: Kwargs, known: bool) -> Tree:
+        try:
+            result = self._shapes.result_of(func, args, kwargs)
+        except Exception as error:
+            # The real kernel has the last word on whether a call is wrong, if the call is small.
+            if known or _bytes_of(args) <= _LARGEST_COMPUTED:
+                zeros = mapped(
+                    args, Tensor, lambda t: t if self._is_known(t) else torch.zeros_like(t)
+                )
+                return self._counted(func(*zeros, **kwargs), known)
+            if isinstance(error, NotImplementedError) or "fake" in type(error).__module__:
+                raise DataDependent(f"fake tensors cannot follow {func}") from error
+            raise
+        if known:
+            forms = list(leaves(result, TensorMeta))
+            blank = func.overloadpacket in _EMPTY and forms[0].dtype.is_floating_point
+            if not blank and sum(form.size for form in forms) <= _LARGEST_COMPUTED:
+                return self._counted(func(*args, **kwargs), True)
+        return self._counted(mapped(result, TensorMeta, TensorMeta.placeholder), False)
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        if tensor.layout != torch.strided:
+            raise DataDependent("a sparse tensor has no fixed size")
+        return (allocation := self.memory.allocation(tensor)) is None or allocation.known
+
+    def _counted(self, result: Tree, known: bool) -> Tree:
+        for tensor in leaves(result, Tensor):
+            if tensor.layout == torch.strided:
+                self.memory.track(tensor, known=known)
+        return result
+
+    def _guessed(self, values: Tree) -> Tree:
+        """Values for placeholders. Inside the model, only a float can be of no consequence."""
+        unknown = [tensor for tensor in leaves(values, Tensor) if not self._is_known(tensor)]
+        if not all(tensor.is_floating_point() and tensor.numel() == 1 for tensor in unknown):
+            in_model = self.modules.running and not self.modules.in_metric
+            if in_model or _bytes_of(unknown) > _LARGEST_COMPUTED:
+                raise DataDependent("a shape or a branch depends on computed values")
+            if places.owner(frame := places.caller()) == "user":
+                self.guesses[places.place(frame)] = None
+        self.assumed |= any(tensor.dtype == torch.bool for tensor in unknown)
+
+        def guess(tensor: Tensor) -> Tensor:
+            value = self._assume if tensor.dtype == torch.bool else self._number
+            return torch.full(tensor.shape, value, dtype=tensor.dtype)
+
+        return mapped(values, Tensor, lambda t: t if self._is_known(t) else guess(t))
+
+    def _collective(self, func: Op, args: Args, kwargs: Kwargs) -> Tree:
+        """Moves nothing. Ids and counts come back as if every rank had sent the same."""
+        tensors = list(leaves(args, Tensor))
+        are_ids = all(self._is_known(t) and not t.is_floating_point() for t in tensors)
+        if are_ids and func in (c10d.alltoall_base_.default, c10d._allgather_base_.default):
+            received, sent = args[0].view(-1), args[1].reshape(-1)
+            received.copy_(sent.repeat(-(-len(received) // max(len(sent), 1)))[: len(received)])
+        for tensor in () if are_ids else tensors:
+            if (
+                allocation := self.memory.allocation(tensor)
+            ) is not None and tensor.is_floating_point():
+                allocation.known = False
+        if func is c10d.alltoall_base_.default:
+            args = (*args[:3], [], [], *args[5:])
+        return func(*mapped(args, Tensor, lambda tensor: tensor.new_empty(0)), **kwargs)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Guess for what reads memory without passing through dispatch, and for loss scaling."""
+
+        def guarded(method: Callable[..., object]) -> object:
+            def read(tensor: Tensor, *args: object, **kwargs: object) -> object:
+                if type(tensor) in PLAIN and not self._is_known(tensor):
+                    with _torch.without_dispatch_modes():
+                        tensor = self._guessed(tensor)
+                return method(tensor, *args, **kwargs)
+
+            return read
+
+        def without_overflow(scaler: GradScaler, optimizer: Optimizer, **kwargs: object) -> object:
+            step = patched(self, "_number", 1)(optimizer.step)
+            with patched(self, "_number", 0), patched(optimizer, "step", step):
+                return scaled_step(scaler, optimizer, **kwargs)
+
+        scaled_step = GradScaler.step
+        with ExitStack() as stack:
+            stack.enter_context(patched(GradScaler, "step", without_overflow))
+            for name in ("tolist", "numpy"):
+                stack.enter_context(patched(Tensor, name, guarded(getattr(Tensor, name))))
+            yield
+
+
+def _bytes_of(values: Tree) -> int:
+    return sum(TensorMeta.of(tensor).size for tensor in leaves(values, Tensor))
+
+
+def _unwritten(func: Op, args: Args, kwargs: Kwargs) -> Tree:
+    written, count = _torch.written_arguments(func, args, kwargs), _torch.result_count(func)
+    if "out" in kwargs and not kwargs["out"].numel():
+        raise DataDependent(f"{func} resizes its `out` tensor")
+    return None if not count else written[0] if count == 1 else tuple(written)
