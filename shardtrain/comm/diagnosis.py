@@ -19,7 +19,7 @@ _FRAMEWORKS = {"shardtrain", "torch", *_TRAINERS, "lightning_fabric", "lightning
 _PAIRWISE = re.compile("send|recv|monitored")
 _INSTALLED = (get_path("purelib"), get_path("platlib"))
 # Where a rank is, and the event at which it parted from the others.
-Answer = tuple[str, str]
+Answer = tuple[str, tags.Event]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Finding:
         return "\n".join([f"{self.heading}:", *lines, cure])
 
 
-def answer(finding: Finding, history: Sequence[tuple[int, str]], thread: int) -> Answer:
+def answer(finding: Finding, history: Sequence[tuple[int, tags.Event]], thread: int) -> Answer:
     count, last = history[-1] if history else (0, "starting")
     error: Any = sys._current_exceptions().get(thread)
     error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
@@ -47,7 +47,7 @@ def answer(finding: Finding, history: Sequence[tuple[int, str]], thread: int) ->
     if finding.count == count:
         return f"{last}, at {_place(thread)}{handling}", last
     if finding.count in (events := dict(history)):
-        return events[finding.count], events[finding.count]
+        return str(events[finding.count]), events[finding.count]
     collective = _collective_of(thread)
     return (
         f"{f'in {collective} ' if collective else ''}at {_place(thread)}, last {last}{handling}",

@@ -2,19 +2,21 @@
 
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch.distributed as dist
 
+from shardtrain.comm.diagnosis import Finding
 from shardtrain.comm.links import Links
-from shardtrain.comm.lockstep import Lockstep
+from shardtrain.comm.lockstep import Lockstep, Vote
+from shardtrain.comm.tags import Event, Request
 from shardtrain.comm.tree import Channel, LostRank, Terms, Tree
-from shardtrain.comm.watchdog import Watchdog, lost, parted
+from shardtrain.comm.watchdog import Watchdog, lost
+from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
 from shardtrain.plan.mesh import Mesh
 
@@ -35,13 +37,13 @@ class Hosts:
     Each purpose has a channel of its own, so that one's exchange never pairs with another's.
     """
 
-    def __init__(self, store: dist.Store, mesh: Mesh, rank: int, timeout: timedelta) -> None:
-        self._trees = trees = trees_of(mesh, rank)
+    def __init__(self, store: dist.Store, world: World, rank: int, timeout: timedelta) -> None:
+        self._trees = trees = trees_of(world.mesh, rank)
         neighbours = {other for tree in trees.values() for other in tree.neighbours}
         self._links = links = Links(store, rank, neighbours, timeout)
-        self.locksteps = {axis: Lockstep(partial(self._confirm, axis)) for axis in trees}
+        self.voters = {axis: _Voters(self, links, trees[axis], axis, world) for axis in trees}
+        self.locksteps = {axis: Lockstep(self.voters[axis]) for axis in trees}
         self.watchdog = Watchdog(links, trees, self.locksteps, timeout)
-        self._confirming = {axis: Channel(links, trees[axis], f"confirm {axis}") for axis in trees}
         self.channels = {axis: Channel(links, trees[axis], axis) for axis in trees}
         self._failing = Channel(links, trees["world"], "failing")
         self.background = BackgroundChannel(Channel(links, trees["world"], "background"), timeout)
@@ -55,10 +57,6 @@ class Hosts:
         if isinstance(error := future.exception(), LostRank):
             self.watchdog.fail_without(*error.args)
         return future.result()
-
-    def _confirm(self, axis: str, count: int, event: str) -> None:
-        if len(self.result(self._confirming[axis].start({(count, event): 1}))) > 1:
-            self.watchdog.explain(parted(axis, count, self._trees[axis]))
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
@@ -83,6 +81,47 @@ class Hosts:
         self.watchdog.announce(
             f"Rank {self._links.rank} failed with {type(error).__name__}: {error}"
         )
+
+
+class _Voters:
+    """A lockstep's votes, over one tree. Owns the news that ranks have `parted`: that one has had
+    to serve another. From then on all vote on everything, so that none runs ahead of the others."""
+
+    def __init__(self, hosts: Hosts, links: Links, tree: Tree, axis: str, world: World) -> None:
+        self.parted = False
+        self._hosts, self._links, self._axis, self._world = hosts, links, axis, world
+        self._channel = Channel(links, tree, f"vote {axis}")
+        self._wary = world.wary if axis == "world" else set()
+        links.handlers[f"parted {axis}"] = self._spread
+
+    def goes_ahead(self, scripted: Event) -> bool:
+        # A request can wait: the rank that it passes by serves it. Nothing else can be made up for.
+        if self.parted or (self._wary and not isinstance(scripted, Request)):
+            return False
+        self._channel.skip()
+        return True
+
+    def vote(self, own: Vote) -> Collection[Vote] | None:
+        votes = self._hosts.result(self._channel.start({own: 1}, optional=True))
+        return cast("Collection[Vote] | None", votes)
+
+    def serve(self, request: Request) -> bool:
+        if not self.parted:
+            self._links.call(self._spread)
+        server = self._world.servers.get(request.model)
+        return server is not None and server.serve(request)
+
+    def _spread(self, *_: object) -> None:
+        if not self.parted:
+            self.parted = True
+            for neighbour in self._channel.tree.neighbours:
+                self._links.send(neighbour, f"parted {self._axis}", None)
+
+    def fail(self) -> NoReturn:
+        ranks = None if self._axis == "world" else self._channel.tree.ranks
+        count = self._hosts.locksteps[self._axis].count
+        heading = "Ranks took different paths through the code"
+        self._hosts.watchdog.explain(Finding(heading, None, self._axis, count, ranks))
 
 
 class BackgroundChannel:

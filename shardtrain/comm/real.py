@@ -19,6 +19,7 @@ from shardtrain.comm import gloo_workers
 from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
+from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
@@ -102,11 +103,11 @@ class RealWorld(World):
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
             store = dist.PrefixStore(prefix, _torch.default_store())
-            self._hosts = Hosts(store, mesh, self.rank, timeout)
+            self._hosts = Hosts(store, self, self.rank, timeout)
             self._locksteps = self._hosts.locksteps
         else:  # for their share of a step's time
             trees = trees_of(mesh, self.rank)
-            self._locksteps = {axis: Lockstep(lambda count, event: None) for axis in trees}
+            self._locksteps = {axis: Lockstep(None) for axis in trees}
 
     def _group(self, axis: Axis, purpose: Literal["any", "reducing"]) -> dist.ProcessGroup:
         key = (self.mesh.groups(axis), purpose)
@@ -166,10 +167,27 @@ class RealWorld(World):
 
     @override
     def agree(self, tag: str, axis: Axis = "world") -> None:
+        if axis == "tensor":
+            self._step("tensor", tag)
+        else:
+            self._step("world", tag)
+            self.meetings += 1
+
+    @override
+    def request(self, request: Request, priority: Priority, ask: bool = False) -> None:
+        self._step("world", request, priority, ask)
+
+    def _step(self, axis: Axis, event: Event, priority: Priority = (), ask: bool = False) -> None:
         if self._hosts is not None:
             self._hosts.watchdog.check()
-        if lockstep := self._locksteps.get("tensor" if axis == "tensor" else "world"):
-            lockstep.step(tag)
+        if lockstep := self._locksteps.get(axis):
+            lockstep.step(event, priority, ask=ask)
+
+    @override
+    def begin_run(self) -> None:
+        super().begin_run()
+        if self._hosts is not None:
+            self._hosts.voters["world"].parted = False
 
     @override
     def begin_step(self, tag: str) -> None:

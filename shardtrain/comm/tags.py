@@ -4,6 +4,7 @@ A collective's tag may be any text. These classes mark the texts that have a cur
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class EndOfData(str):
@@ -53,16 +54,37 @@ class Synced(str):
 
 class Entering(str):
     cure = (
-        "Every rank must run the same units, in one order. Move the branch inside a unit"
-        " (sharding.units), or give every rank the same one."
+        "Every rank must call the same outermost modules, in one order, and tensor-parallel peers"
+        " the same units inside them. To run a model on some ranks only, put every rank inside"
+        " shardtrain.gathered(module)."
     )
 
+
+class Request(NamedTuple):
+    """An event that only some ranks need to come to. The others serve it on their way."""
+
+    action: str
+    unit: str
+    model: int  # its server's number in the world
+    parts: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.unit}"
+
+
+Event = str | Request
+Priority = tuple[int, ...]  # of a request; the lowest goes first
 
 # An earlier kind explains a later one: a rank that reads a weight meets the others in a unit.
 _KINDS = (EndOfData, NewShapes, Saving, NewBuffers, LoneRead, Synced, Entering)
 ANY_CURE = "Every rank must reach the same collectives, in one order."
+_TOO_LATE = (
+    "Ranks may skip units, but here some wanted one after the others had gone on. Call it equally"
+    " often on every rank that uses it, or move the loop inside a unit (sharding.units)."
+)
 
 
-def cure_for(events: Iterable[str]) -> str:
+def cure_for(events: Iterable[Event]) -> str:
     kinds = set(map(type, events))
-    return next((kind.cure for kind in _KINDS if kind in kinds), ANY_CURE)
+    other = _TOO_LATE if Request in kinds else ANY_CURE
+    return next((kind.cure for kind in _KINDS if kind in kinds), other)

@@ -41,6 +41,7 @@ class Channel:
     def __init__(self, links: Links, tree: Tree, name: str) -> None:
         self.tree = tree
         self._links, self._name = links, name
+        self._numbered = self._skipped = 0  # on the caller's thread
         self._begun = 0
         self._open: dict[int, _Exchange] = {}
         links.handlers[name] = self._hear
@@ -49,19 +50,29 @@ class Channel:
     def start(self, terms: Terms, *, optional: bool = False) -> "Future[Terms | None]":
         """The sum over all ranks. An `optional` exchange gives None if any rank skips it."""
         future: Future[Terms | None] = Future()
-        self._links.call(self._begin, terms, future, optional)
+        self._links.call(self._begin, self._numbered, terms, future, optional)
+        self._numbered += 1
         return future
 
     def skip(self) -> None:
-        """Pass an optional exchange by. If all ranks do, nothing is sent."""
-        self._links.call(self._begin, None, Future(), True)
+        """Pass an optional exchange by. Unless a rank starts it, no other thread even wakes."""
+        self._numbered = self._skipped = self._numbered + 1
+        if self._open:
+            self._links.call(self._decline, self._skipped)
 
-    def _begin(self, terms: Terms | None, future: "Future[Terms | None]", optional: bool) -> None:
-        number, self._begun = self._begun, self._begun + 1
+    def _decline(self, end: int) -> None:
+        """Always through the queue, and so after whatever was started before the skip."""
+        self._begun = max(self._begun, end)
+        for number, exchange in list(self._open.items()):
+            if number < end and exchange.future is None:
+                self._finish(number, None)
+
+    def _begin(
+        self, number: int, terms: Terms, future: "Future[Terms | None]", optional: bool
+    ) -> None:
+        self._decline(number)
+        self._begun = number + 1
         self._open.setdefault(number, _Exchange()).future = future
-        if terms is None:
-            self._finish(number, None)
-            return
         # Wherever only some ranks take part, one of them is the neighbour of one that does not.
         for neighbour in self.tree.neighbours if optional else ():
             self._links.send(neighbour, self._name, ("call", number, None))
@@ -74,6 +85,8 @@ class Channel:
                 self._links.send(sender, self._name, ("result", number, None))
         elif kind == "call":
             self._open.setdefault(number, _Exchange()).callers.append(sender)
+            if number < (skipped := self._skipped):
+                self._links.call(self._decline, skipped)
         elif kind == "part":
             self._add(number, sender, terms)
         else:
@@ -97,8 +110,8 @@ class Channel:
         exchange = self._open.pop(number)
         for rank in exchange.callers if total is None else self.tree.children:
             self._links.send(rank, self._name, ("result", number, total))
-        assert exchange.future is not None
-        exchange.future.set_result(total)
+        if exchange.future is not None:
+            exchange.future.set_result(total)
 
     def _fail_where_lost(self) -> None:
         for rank in self._links.lost:

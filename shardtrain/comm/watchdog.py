@@ -30,9 +30,10 @@ _ABORT = 10.0  # for NCCL to abort
 
 
 class _Stalled(NamedTuple):
+    """A rank's note to its neighbours."""
+
     axis: str
-    last: tuple[int, str]
-    seconds: float
+    events: int
     collectives: dict[str, int]
 
 
@@ -143,8 +144,8 @@ class Watchdog:
             self._give_up_on_survey(self._finding)
         elif (seconds := self._seconds_stalled()) >= self._next_note:
             self._next_note = seconds + min(seconds, _LONGEST_PAUSE)
-            if self.guarding or self._waiting_thread or seconds >= _CROSSED_FOR:
-                self._tell_neighbours(seconds)
+            if seconds >= _CROSSED_FOR:
+                self._tell_neighbours()
 
     def _seconds_stalled(self) -> float:
         progress, now = sum(step.count for step in self._locksteps.values()), time.monotonic()
@@ -152,22 +153,17 @@ class Watchdog:
             self._progress, self._progress_at, self._next_note = progress, now, TICK
         return now - self._progress_at
 
-    def _tell_neighbours(self, seconds: float) -> None:
+    def _tell_neighbours(self) -> None:
         """That is enough: wherever ranks differ, two neighbours do."""
-        started = {}
-        if seconds >= _CROSSED_FOR:
-            in_our_wait = self._waiting_thread is not None
-            started = diagnosis.collectives_started(self._thread, in_our_wait=in_our_wait)
+        in_our_wait = self._waiting_thread is not None
+        started = diagnosis.collectives_started(self._thread, in_our_wait=in_our_wait)
         for axis, lockstep in self._locksteps.items():
-            last = lockstep.history[-1] if lockstep.history else (0, "")
             for neighbour in self._trees[axis].neighbours:
-                self._links.send(neighbour, "stalled", _Stalled(axis, last, seconds, started))
+                self._links.send(neighbour, "stalled", _Stalled(axis, lockstep.count, started))
 
     def _compare(self, sender: int, theirs: _Stalled) -> None:
-        lockstep, (count, event) = self._locksteps[theirs.axis], theirs.last
-        if dict(lockstep.history.copy()).get(count, event) != event:
-            self._begin_survey(parted(theirs.axis, count, self._trees[theirs.axis]))
-        elif lockstep.count > count and self._seconds_stalled() >= _CROSSED_FOR:
+        is_ahead = self._locksteps[theirs.axis].count > theirs.events
+        if is_ahead and self._seconds_stalled() >= _CROSSED_FOR:
             own = _torch.collectives_started(("nccl", "gloo"))
             if any(begun > own.get(name, begun) for name, begun in theirs.collectives.items()):
                 heading = (
@@ -231,11 +227,6 @@ class Watchdog:
     def _end_process(self) -> NoReturn:
         print(f"Rank {self._links.rank} stops. {self.verdict}", file=sys.stderr, flush=True)
         os._exit(1)
-
-
-def parted(axis: str, count: int, tree: Tree) -> Finding:
-    ranks = None if axis == "world" else tree.ranks
-    return Finding("Ranks took different paths through the code", None, axis, count, ranks)
 
 
 def lost(rank: int) -> str:

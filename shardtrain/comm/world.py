@@ -8,15 +8,19 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 from typing import Any, Generic, Literal, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from shardtrain.comm.tags import Priority, Request
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
+Tag = str | None
 Op = Literal["sum", "max", "min"]
 # Elements per member of a group: None when all are equal, else a list (or `each`'s result).
 Sizes = Sequence[int] | None
@@ -52,6 +56,13 @@ class Objects(Protocol):
     def broadcast_object(self, value: T, tag: str) -> T: ...
 
 
+class Server(Protocol):
+    """Does this rank's part in what other ranks request of one model."""
+
+    def serve(self, request: Request) -> bool:
+        """False if this rank has no such unit."""
+
+
 class _Alone:
     def gather_objects(self, value: Any, tag: str) -> list[Any]:
         return [value]
@@ -64,7 +75,8 @@ class World(ABC):
     """The ranks of a job.
 
     Collectives take contiguous tensors and record no gradient. `tag` says what for ("gathering
-    net.blocks.0"): ranks that are doing different things get an error before any data moves.
+    net.blocks.0"): ranks that are doing different things get an error before any data moves. It is
+    None only for a collective that follows from an event on which the ranks have already agreed.
     """
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
@@ -73,6 +85,14 @@ class World(ABC):
         # By collective and axis. Bytes are those of the larger of input and output, on one rank.
         self.calls: Counter[tuple[str, Axis]] = Counter()
         self.bytes: Counter[tuple[str, Axis]] = Counter()
+        self.servers: WeakValueDictionary[int, Server] = WeakValueDictionary()
+        self.wary: set[int] = set()  # servers of which other ranks may yet request more
+        self.meetings = 0  # events other than requests: every rank has come to these itself
+        self._server_numbers = count(1)
+
+    def add_server(self, server: Server) -> int:
+        self.servers[number := next(self._server_numbers)] = server
+        return number
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "World":
         return self
@@ -101,7 +121,17 @@ class World(ABC):
 
     @abstractmethod
     def agree(self, tag: str, axis: Axis = "world") -> None:
-        """Raise, here or at a later wait, unless all ranks are doing this. Usually free."""
+        """Raise, here or at a later wait, unless all ranks come to this. Usually free."""
+
+    def request(self, request: Request, priority: Priority, ask: bool = False) -> None:  # noqa: B027
+        """Returns when every rank is doing this, for itself or as a service. Usually free.
+
+        With `ask`, it first waits for the others, and serves all their more urgent requests.
+        """
+
+    def begin_run(self) -> None:
+        """Forget that ranks have entered different units."""
+        self.wary.clear()
 
     def begin_step(self, tag: str) -> None:  # noqa: B027
         """Agree that a step begins, which is expected to go like the last one with this text."""
@@ -150,7 +180,7 @@ class World(ABC):
         self.any_rank([False], tag)
 
     def all_gather(
-        self, local: Tensor, axis: Axis, tag: str, sizes: Sizes = None
+        self, local: Tensor, axis: Axis, tag: Tag, sizes: Sizes = None
     ) -> Pending[Tensor]:
         """Join the members' 1-D tensors. Alone on the axis, this returns `local` itself."""
         if self.mesh.size(axis) == 1:
@@ -161,7 +191,7 @@ class World(ABC):
         return self._all_gather(local, axis, sizes)
 
     def reduce_scatter(
-        self, whole: Tensor, axis: Axis, tag: str, sizes: Sizes = None
+        self, whole: Tensor, axis: Axis, tag: Tag, sizes: Sizes = None
     ) -> Pending[Tensor]:
         """Sum a 1-D tensor, which is used up, and keep this member's part."""
         if self.mesh.size(axis) == 1:
@@ -169,14 +199,14 @@ class World(ABC):
         self._begin("reduce_scatter", axis, tag, self._numel(whole) * whole.element_size())
         return self._reduce_scatter(whole, axis, sizes)
 
-    def all_reduce(self, tensor: Tensor, axis: Axis, tag: str, op: Op = "sum") -> Pending[Tensor]:
+    def all_reduce(self, tensor: Tensor, axis: Axis, tag: Tag, op: Op = "sum") -> Pending[Tensor]:
         """Reduce in place."""
         if self.mesh.size(axis) == 1:
             return Pending.done(tensor)
         self._begin("all_reduce", axis, tag, self._numel(tensor) * tensor.element_size())
         return self._all_reduce(tensor, axis, op)
 
-    def broadcast(self, tensor: Tensor, axis: Axis, tag: str) -> Pending[Tensor]:
+    def broadcast(self, tensor: Tensor, axis: Axis, tag: Tag) -> Pending[Tensor]:
         """Overwrite with the first member's values."""
         if self.mesh.size(axis) == 1:
             return Pending.done(tensor)
@@ -198,8 +228,9 @@ class World(ABC):
     def _numel(self, tensor: Tensor) -> int:
         return int(self.split(tensor)[0].numel())
 
-    def _begin(self, kind: str, axis: Axis, tag: str, nbytes: int) -> None:
-        self.agree(tag, axis)
+    def _begin(self, kind: str, axis: Axis, tag: Tag, nbytes: int) -> None:
+        if tag is not None:
+            self.agree(tag, axis)
         self._count(kind, axis, nbytes)
 
     def _count(self, kind: str, axis: Axis, nbytes: int) -> None:

@@ -73,7 +73,8 @@ class Engine:
         plan, owner = self.plan, DataParallel(self.scheduler)
         replayed = replayable(module, self.world)
         # Unit by unit, so that no rank ever holds the whole model.
-        self._root, *_ = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
+        units = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
+        self._root, *self._inner = units
         self.region = None
         if plan.mesh.tensor > 1:
             from shardtrain.parallel.tensor.layers import parallelize
@@ -142,6 +143,7 @@ class Engine:
     @contextmanager
     def run(self, *, training: bool) -> Iterator[None]:
         """Around one fit, test or hand-written loop."""
+        self.world.begin_run()
         self.scheduler.reducer.start_run()
         self.exchange.participants.append(self.buffers)
         self._buffers_may_differ |= training  # hooks may set them before the first step
@@ -182,7 +184,7 @@ class Engine:
             self._root.enter()
             yield
         finally:
-            self._root.leave(backward_follows=backward_follows)
+            self._root.leave(None, self._inner, backward_follows=backward_follows)
 
     def before_backward(self, loss: Tensor) -> Tensor:
         """Make the loss's backward reach the root unit, whichever weights this rank has used."""

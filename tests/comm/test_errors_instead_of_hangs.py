@@ -28,26 +28,24 @@ def error_of(module, data, sharding=None, **options):
     return str(caught.value)
 
 
-def enter_different_units(step, collectives):
+def call_different_modules(step):
     class Branching(Task):
-        def training_step(self, x, batch_idx):
-            first, second, third = self.net.blocks  # of equal shapes
+        def on_train_batch_start(self, x, batch_idx):
             if batch_idx == step:
                 expect_a_stuck_collective()
-            if batch_idx == step and dist.get_rank() == 1:
-                second, third = third, second
             self.steps_begun = batch_idx
-            return third(second(first(x))).square().mean()
+            with torch.no_grad():  # the blocks have equal shapes
+                self.net.blocks[1 + (batch_idx == step and dist.get_rank() == 1)](x)
 
-    module = Branching(Stack(), None)
-    message = error_of(module, batches(vectors, 6), {"collectives": collectives})
+    module = Branching(Stack(), squared)
+    message = error_of(module, batches(vectors, 6))
     assert module.steps_begun == step
     return message
 
 
-@pytest.mark.parametrize(("step", "collectives"), [(0, "auto"), (3, "auto"), (3, "native")])
-def test_ranks_in_different_units_all_learn_who_was_where(ranks, step, collectives):
-    for message in ranks.alone(3, enter_different_units, step, collectives):
+@pytest.mark.parametrize("step", [0, 4])
+def test_ranks_in_different_forwards_all_learn_who_was_where(ranks, step):
+    for message in ranks.alone(3, call_different_modules, step):
         assert "rank 0, rank 2: entering net.blocks.1" in message
         assert "rank 1: entering net.blocks.2" in message
 

@@ -96,8 +96,7 @@ class Bucket:
             if self._replicated:
                 joined = Pending.done(flat.to(dtype, copy=flat.is_inference()))
             else:
-                tag = f"gathering {self.label} as {dtype}"
-                tag = LoneRead(tag) if self._lone else tag
+                tag = LoneRead(f"gathering {self.label} as {dtype}") if self._lone else None
                 joined = self.world.all_gather(
                     flat.to(self.world.device, dtype, copy=flat.is_inference()),
                     "shard",
@@ -114,25 +113,24 @@ class Bucket:
     def reduce(
         self, gradients: Gradients, dtype: torch.dtype
     ) -> Generator[None, None, list[Tensor]]:
-        """Average slice gradients over the data ranks. Yields whenever it would have to wait."""
+        """Average slice gradients, once the ranks have agreed to. Yields where it would wait."""
         world, local = self.world, self.tensors[0].shard.local
         if dtype == torch.float32 or local.is_complex():
             dtype = torch.promote_types(dtype, local.dtype)  # the default never loses precision
-        tag = f"reducing the gradients of {self.label}"
         flat = world.each(self._packing.pack, gradients, dtype, world.device)
         del gradients
         if not self._replicated:
-            pending = world.reduce_scatter(flat, "shard", tag, self._lengths)
+            pending = world.reduce_scatter(flat, "shard", None, self._lengths)
             del flat
             yield
             flat = pending.wait()
         if self._replicated or world.mesh.replicate > 1:
-            pending = world.all_reduce(flat, "gradient" if self._replicated else "replicate", tag)
+            pending = world.all_reduce(flat, "gradient" if self._replicated else "replicate", None)
             yield
             flat = pending.wait()
         if self.tensors[0].shard.layout.cut is None:
             # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
-            flat = world.broadcast(flat, "tensor", tag).wait()
+            flat = world.broadcast(flat, "tensor", None).wait()
         ranks = world.mesh.gradient_divisor
 
         def averaged(at: MeshCoord, flat: Tensor) -> list[Tensor]:

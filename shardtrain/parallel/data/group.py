@@ -1,6 +1,6 @@
 """Sharded tensors that are made whole together, and the gathered copy while there is one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.world import Pending
+from shardtrain.errors import OutOfStepError
 from shardtrain.parallel.data.bucket import Bucket, kind_of
 from shardtrain.parallel.data.unsharded import UnshardedParams
 from shardtrain.plan.layout import Flat
@@ -42,9 +43,13 @@ class ParamGroup:
         self._slices: list[Tensor] | None = None
         self._rounded = False  # whether the copy is in the buckets' gather dtypes
         self.stale = False  # whether a shard was written since
+        self._written_at = self._served_at = -1  # by the world's count of meetings
         self.recorded: UnshardedParams | None = None
 
         # Kept by the scheduler.
+        self.planned = False  # and not a deep copy's
+        self.order = 0
+        self.before_gather: Callable[[ParamGroup, bool], None] | None = None
         self.depth = 0  # forwards under way
         self.pins = 0  # `gathered` contexts
         self.wants_rounded = False
@@ -54,18 +59,49 @@ class ParamGroup:
         self.after: ParamGroup | None = None
 
         # Kept by the backward pass.
-        self.serial = -1
         self.incoming: dict[int, Tensor] = {}  # this rank's gradients, not yet reduced
-        self.deferred: set[Bucket] = set()
+        self.deferred: set[int] = set()  # the buckets that are due
 
     def unshard(self) -> None:
         """Start gathering, unless a good copy is here or on its way."""
         rounded = self.wants_rounded and self.can_round and not self.pins
         if self._gathers is None or self.stale or (self._rounded and not rounded):
+            if self.before_gather is not None:
+                self.before_gather(self, rounded)
             self.reshard()
-            self._rounded, self.stale = rounded, False
-            with _torch.outside_transforms():
-                self._gathers = [bucket.gather(rounded) for bucket, _ in self.buckets]
+            self._gathers, self._rounded, self.stale = self._gather(rounded), rounded, False
+
+    def _gather(self, rounded: bool) -> list[Pending[list[Tensor]]]:
+        with _torch.outside_transforms():
+            return [bucket.gather(rounded) for bucket, _ in self.buckets]
+
+    def serve_gather(self, rounded: bool) -> None:
+        """Send this rank's shards to others. The result is kept unless a copy is here already."""
+        self._served_at = self._meetings
+        self._refuse_if_served_and_written()
+        gathers = self._gather(rounded)
+        if self._gathers is None:
+            self._gathers, self._rounded, self.stale = gathers, rounded, False
+            self.wants_rounded = rounded
+        else:
+            for gather in gathers:
+                gather.wait()
+
+    def note_write(self) -> None:
+        self._written_at = self._meetings
+        self._refuse_if_served_and_written()
+
+    @property
+    def _meetings(self) -> int:
+        return self.tensors[0].shard.world.meetings
+
+    def _refuse_if_served_and_written(self) -> None:
+        if self._served_at == self._written_at:
+            raise OutOfStepError(
+                f"A weight of {self.name} is written between the start of a forward and the end of"
+                " its backward, while ranks run different units. Some would read it before the"
+                " write and some after. Write it between steps, as in on_train_batch_start."
+            )
 
     def slices(self, *, exact: bool = False) -> list[Tensor]:
         """The gathered values. A group that must once be exact is never rounded again."""
@@ -103,6 +139,7 @@ class ParamGroup:
     def replaced(self, number: int, whole: Tensor | None) -> None:
         tensor, slices = self.tensors[number], self._slices
         tensor.shard.slot = GroupSlot(self, number)
+        self.note_write()
         if whole is None or slices is None or tensor.shard.layout.cut or whole.is_inference():
             self.stale = True
         else:
@@ -123,6 +160,7 @@ class GroupSlot(NamedTuple):
 
     def changed(self) -> None:
         self.group.stale = True
+        self.group.note_write()
 
     def replaced(self, whole: Tensor | None) -> None:
         self.group.replaced(self.number, whole)

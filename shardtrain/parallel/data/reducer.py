@@ -4,7 +4,7 @@ As under DDP, averaging belongs to accumulation: tensor hooks and `torch.autogra
 rank's own gradient, and a parameter that no rank used keeps `grad` None.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,11 @@ from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import Counts, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.parallel.data.turns import Turns
 from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
+
+_Deliver = Callable[[Sharded, Tensor], None]
 
 
 class _Arrival(NamedTuple):
@@ -32,7 +35,8 @@ class GradReducer:
     def __init__(
         self,
         world: World,
-        groups: Mapping[int, ParamGroup],
+        groups: Callable[[str], ParamGroup | None],
+        turns: Turns,
         dtype: torch.dtype,
         exchange: StepExchange,
     ) -> None:
@@ -40,10 +44,11 @@ class GradReducer:
         self.defer = False  # keep units' gradients on this rank until a later backward
         self.when_complete: list[Callable[[], object]] = []  # hooks that wait for `.grad`
         self._world = world
-        self._groups = groups
+        self._group_named, self._turns = groups, turns
         self._waiting: dict[int, ParamGroup] = {}  # with gradients that are not on their way yet
         self._under_way: list[Generator[None, None, None]] = []
         self._arrivals: list[_Arrival] = []
+        self._served: dict[int, tuple[Sharded, Tensor]] = {}  # until this rank's backward ends
         self._had_none: set[int] = set()
         self.has_deferred = False
         self._strays_possible = True
@@ -70,31 +75,52 @@ class GradReducer:
         self._waiting[id(group)] = group
 
     def start(self, group: ParamGroup) -> None:
-        """Every rank calls this at the same point, whichever parameters it used."""
+        """Reduce all of the group's trainable buckets, whichever parameters this rank has used."""
         with _torch.without_subclass_handlers():
             group.deferred.update(
-                bucket
-                for bucket, _ in group.buckets
+                index
+                for index, (bucket, _) in enumerate(group.buckets)
                 if any(tensor.requires_grad for tensor in bucket.tensors)
             )
         self._waiting[id(group)] = group
-        if group.lone or not self.defer:
-            self._send(group)
+        if self.defer and not group.lone:
+            return
+        buckets = tuple(sorted(group.deferred))
+        if buckets and not group.lone:
+            self._turns.reduce(group, buckets)
+            self._send(group, buckets, self.accumulate)
+        elif buckets and group.incoming:
+            self._world.agree(f"reducing the gradients of {group.name}")
+            self._send(group, buckets, self.accumulate)
+        self._forget(group)
 
-    def _send(self, group: ParamGroup) -> None:
+    def serve(self, group: ParamGroup, buckets: tuple[int, ...]) -> None:
+        """The result is held back: this rank may be in its forward, with `zero_grad` to come."""
+        self._send(group, buckets, self._hold_back)
+        if not group.incoming:
+            self._forget(group)
+
+    def _hold_back(self, parameter: Sharded, local: Tensor) -> None:
+        if earlier := self._served.get(id(parameter)):
+            local = earlier[1].add_(local)
+        self._served[id(parameter)] = parameter, local
+
+    def _forget(self, group: ParamGroup) -> None:
         self._waiting.pop(id(group), None)
-        self._advance()  # first, so that its buffer is free before the next one is made
-        for bucket, numbers in group.buckets:
-            if bucket in group.deferred and (group.incoming or not group.lone):
-                reduce = self._reduce(bucket, [group.incoming.pop(n, None) for n in numbers])
-                with torch.no_grad():
-                    next(reduce)
-                self._under_way.append(reduce)
         group.deferred.clear()
         group.incoming.clear()
 
+    def _send(self, group: ParamGroup, buckets: tuple[int, ...], deliver: _Deliver) -> None:
+        self._advance()  # first, so that its buffer is free before the next one is made
+        for index in buckets:
+            bucket, numbers = group.buckets[index]
+            reduce = self._reduce(bucket, [group.incoming.pop(n, None) for n in numbers], deliver)
+            with torch.no_grad():
+                next(reduce)
+            self._under_way.append(reduce)
+
     def _reduce(
-        self, bucket: Bucket, gradients: list[Tensor | None]
+        self, bucket: Bucket, gradients: list[Tensor | None], deliver: _Deliver
     ) -> Generator[None, None, None]:
         self._arrivals += map(
             _Arrival, bucket.tensors, (gradient is not None for gradient in gradients)
@@ -102,7 +128,7 @@ class GradReducer:
         steps = bucket.reduce(gradients, self.dtype)
         del gradients
         for parameter, local in zip(bucket.tensors, (yield from steps), strict=True):
-            self.accumulate(parameter, local)
+            deliver(parameter, local)
 
     @torch.no_grad()
     def _advance(self) -> None:
@@ -132,8 +158,12 @@ class GradReducer:
 
     def finish(self) -> None:
         """Complete every `.grad`. All ranks call this at the end of a backward."""
+        self._strays_possible |= self._turns.is_wary  # a unit that was left out may have deferred
+        self._turns.meet("finishing a backward")
         write_check.check(self._world)
         used = self._settle(sweep=not self.defer)
+        while self._served:
+            self.accumulate(*self._served.popitem()[1])
         self.has_deferred = self.defer
         self._strays_possible &= self.defer
         for parameter, _ in self._arrivals:
@@ -154,7 +184,7 @@ class GradReducer:
         own: Counts = {n: 1 for n, arrival in enumerate(arrivals) if not arrival.used_here}
         if sweep and self._waiting:
             own = {**own, "strays": 1}
-        exchange = self.exchange.start(own, "finishing a backward")
+        exchange = self.exchange.start(own, "listing unused parameters")
         while self._under_way:
             self._advance()
         # A stray that nothing announced leaves its rank alone in the next event, which is an error.
@@ -165,15 +195,17 @@ class GradReducer:
         self._strays_seen = True
         # These came around their unit: through a hook, or a user's autograd.Function outside it.
         lone = [group for group in self._waiting.values() if group.lone]
-        mine = [group.serial for group in self._waiting.values() if not group.lone]
+        mine = [group.name for group in self._waiting.values() if not group.lone]
         everyones = self._world.gather_objects(mine, "listing unreduced gradients")
-        for group in [*(self._groups[serial] for serial in sorted(set().union(*everyones))), *lone]:
+        for group in [
+            *filter(None, map(self._group_named, sorted(set().union(*everyones)))),
+            *lone,
+        ]:
             self.start(group)
         return self._settle(sweep=False)
 
     def abandon(self) -> None:
-        for group in self._waiting.values():
-            group.incoming.clear()
-            group.deferred.clear()
+        for group in list(self._waiting.values()):
+            self._forget(group)
         self.when_complete.clear()
-        self._waiting, self._under_way, self._arrivals, self._had_none = {}, [], [], set()
+        self._served, self._under_way, self._arrivals, self._had_none = {}, [], [], set()

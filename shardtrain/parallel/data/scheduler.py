@@ -1,23 +1,30 @@
-"""Decides which groups are whole at each moment: those in use, and the next one.
+"""Decides which groups are whole at each moment: those in use, and the next one."""
 
-Every decision follows from events that the ranks have agreed on, so all ranks decide alike.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, cast
+from typing import Any, Protocol, cast
 from weakref import WeakValueDictionary
 
 import torch
 
 from shardtrain import _torch
 from shardtrain.comm.step_exchange import StepExchange
-from shardtrain.comm.tags import Entering
+from shardtrain.comm.tags import Entering, Request
 from shardtrain.comm.world import World
+from shardtrain.parallel.data import turns
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.parallel.data.reducer import GradReducer
+from shardtrain.parallel.data.turns import Turns
 from shardtrain.tensor.shard import LocalShard
+
+
+class HasGroup(Protocol):
+    """A unit. That of a deep copy makes its group when it is first asked for it."""
+
+    @property
+    def group(self) -> ParamGroup: ...
 
 
 class UnshardScheduler:
@@ -28,23 +35,53 @@ class UnshardScheduler:
 
     def __init__(self, world: World, reduce_dtype: torch.dtype, exchange: StepExchange) -> None:
         self.world = world
-        self.groups: WeakValueDictionary[int, ParamGroup] = WeakValueDictionary()
-        self.reducer = GradReducer(world, self.groups, reduce_dtype, exchange)
+        self.units: WeakValueDictionary[str, HasGroup] = WeakValueDictionary()
+        self._groups: WeakValueDictionary[str, ParamGroup] = WeakValueDictionary()
+        self._turns = Turns(world, self._groups, self)
+        self.reducer = GradReducer(world, self._group_named, self._turns, reduce_dtype, exchange)
         self.after_forward: list[Callable[[], None]] = []  # the outermost one
         with torch.inference_mode(False):  # a leaf from which each group's reduction hangs
             self.anchor = torch.empty(0, device=world.device, requires_grad=True)
         self.running: list[ParamGroup] = []  # forwards under way, the outermost first
         self._suspended = False
-        self._serials = count()
+        self._orders = count()
         self._held: list[ParamGroup] = []
         self._kept: set[ParamGroup] = set()  # until their backward
         self._last: ParamGroup | None = None
+        self._served: ParamGroup | None = None  # gathered for others, and perhaps next here too
+        self._agreed_forward = False  # whether all ranks are in the outermost one
+        self._handling: BaseException | None = None  # when that began
         self._backward_open = False
         self._entered: set[ParamGroup] = set()  # in this backward
 
     def add(self, group: ParamGroup) -> None:
-        group.serial = next(self._serials)
-        self.groups[group.serial] = group
+        group.order, group.before_gather = next(self._orders), self._turns.gather
+        self._groups[group.name] = group
+
+    def _group_named(self, name: str) -> ParamGroup | None:
+        unit = self.units.get(name)
+        return self._groups.get(name) if unit is None else unit.group
+
+    def serve(self, request: Request) -> bool:
+        """Do this rank's part for the ranks that run a unit now, while this one does not."""
+        if (group := self._group_named(request.unit)) is None:
+            return False
+        if request.action == turns.REDUCE:
+            with _torch.outside_transforms():
+                self.reducer.serve(group, request.parts)
+        elif request.action in (turns.GATHER, turns.GATHER_ROUNDED):
+            self._release_served()
+            group.serve_gather(rounded=request.action == turns.GATHER_ROUNDED)
+            self._served = group
+        elif request.action == turns.FORWARD and self.running:
+            self._turns.note_forward(group, here=False)
+            self._follow(group)  # so that all ranks prefetch alike
+        return True
+
+    def _release_served(self) -> None:
+        group, self._served = self._served, None
+        if group is not None and group not in self._held and not group.depth and not group.pins:
+            group.reshard()
 
     def is_inside(self, group: ParamGroup) -> bool:
         """Whether reads of its parameters see the gathered copy.
@@ -56,23 +93,38 @@ class UnshardScheduler:
     def enter(self, group: ParamGroup) -> None:
         if _torch.in_backward():
             self.enter_backward(group)
-        elif not group.depth and not group.pins and (group.tensors or not self._any_pinned()):
-            self._enter_forward(group)
+        else:
+            scheduled = not (group.depth or group.pins) and (
+                group.tensors or not self._any_pinned()
+            )
+            if not self.running:
+                self._begin_forward(group, agreed=bool(scheduled))
+            if scheduled:
+                self._enter_forward(group)
+            self._turns.note_forward(group, here=True)
         group.depth += 1
         self.running.append(group)
 
     def _any_pinned(self) -> bool:
         return any(group.pins for group in self._held)
 
-    def _enter_forward(self, group: ParamGroup) -> None:
-        if not self.running:
+    def _begin_forward(self, group: ParamGroup, *, agreed: bool) -> None:
+        self._agreed_forward, self._handling = agreed, sys.exception()
+        if agreed:
             self.reset()
-        if group is not self._last or group not in self._held:
             self.world.agree(Entering(f"entering {group.name}"))
+        self._turns.begin_forward(group)
+
+    def _follow(self, group: ParamGroup) -> None:
         if group is not self._last:
             if self._last is not None:
                 self._last.after = group
             group.before, self._last = self._last, group
+
+    def _enter_forward(self, group: ParamGroup) -> None:
+        if self.running and (group is not self._last or group not in self._held):
+            self._turns.enter(group)
+        self._follow(group)
         group.outer = self.running[-1] if self.running else None
         group.wants_rounded = torch.is_autocast_enabled(self.world.device.type)
         if group.after is not None and not group.after.depth:
@@ -81,12 +133,24 @@ class UnshardScheduler:
             self._kept.add(group)
         self._hold([*self.running, group, group.after])
 
-    def leave(self, *, backward_follows: bool = False) -> None:
-        """The copy stays until something else needs the room: the same unit may be next."""
+    def leave(self, inner: Collection[ParamGroup], *, backward_follows: bool = False) -> None:
+        """The copy stays until something else needs the room: the same unit may be next.
+
+        `inner` are the groups of the units inside the module that ends.
+        """
         group = self.running.pop()
         group.depth -= 1
         group.end_loans()
-        if self.running or _torch.in_backward():
+        if _torch.in_backward():
+            return
+        if not self.running:
+            self._turns.end_forward()
+        if self._agreed_forward and sys.exception() is self._handling:
+            if not self.running and not backward_follows:
+                self._turns.meet("ending a forward")
+            elif inner and not group.pins:
+                self._turns.leave(group, inner)
+        if self.running:
             return
         if self._last is not None:
             self._last.after = None
@@ -104,7 +168,7 @@ class UnshardScheduler:
         for depth, member in enumerate(chain, 1):
             # One at a time: not every rank uses an outer unit's weights before an inner one's.
             if member is group or member not in self._entered:
-                self.world.agree(Entering(f"entering the backward of {member.name}"))
+                self._turns.enter_backward(member)
                 self._entered.add(member)
                 self._kept.discard(member)
                 self._hold([*self.running, *chain[:depth], member.before], spare=chain)
@@ -115,6 +179,7 @@ class UnshardScheduler:
             if group not in self._entered:
                 self.enter_backward(group)  # this rank needed no weight, but others may have
             self._entered.discard(group)
+            self._turns.note_backward(group)
             if not group.depth and not group.pins and group in self._held:
                 self._held.remove(group)
                 group.reshard()
@@ -137,8 +202,10 @@ class UnshardScheduler:
         self._entered.clear()
         self.release_idle()
         self._forget_recordings()
+        self._turns.end_backward()
         with self.suspending(True):
             self.reducer.finish()
+        self._release_served()
 
     @contextmanager
     def suspending(self, on: bool) -> Iterator[None]:
@@ -167,6 +234,8 @@ class UnshardScheduler:
         self.release_idle()
 
     def pin(self, group: ParamGroup) -> None:
+        if not (group.pins or self.running) and group.tensors and self.world.mesh.shard > 1:
+            self.world.agree(f"entering gathered(), for {group.name}")
         self.reducer.expect_strays()
         group.pins += 1
         group.slices()  # waited for now, since the shards may be written before any read
@@ -195,6 +264,7 @@ class UnshardScheduler:
                 if next_group not in held:
                     held.append(next_group)
                 next_group.unshard()
+        self._release_served()
 
 
 def scheduler_of(shard: LocalShard) -> UnshardScheduler:

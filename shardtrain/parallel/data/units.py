@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from shardtrain.parallel.data.scheduler import UnshardScheduler, scheduler_of
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
 
+T = TypeVar("T")
 _SCRIPT_HOOK = "__prepare_scriptable__"
 
 
@@ -30,15 +32,17 @@ class Unit:
         *,
         keep: bool,
         exact: bool,
+        planned: bool = True,
     ) -> None:
         """`members` are parameter names in the plan. `exact` forbids gathering in low precision."""
         self.name = name
         self.modules: list[nn.Module] = []
         self._members = frozenset(members)
         self._scheduler = scheduler
-        self._keep, self._exact = keep, exact
+        self._keep, self._exact, self._planned = keep, exact, planned
         self._group: ParamGroup | None = None
         self._copies = count(1)
+        scheduler.units[name] = self
 
     def attach(self, module: nn.Module) -> None:
         hook = _Hook(self, module)
@@ -49,7 +53,9 @@ class Unit:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
         """The copy finds its parameters when first used: not all have been copied yet."""
         name = f"copy {next(self._copies)} of {self.name}"
-        return Unit(name, self._members, self._scheduler, keep=self._keep, exact=self._exact)
+        return Unit(
+            name, self._members, self._scheduler, keep=self._keep, exact=self._exact, planned=False
+        )
 
     @property
     def group(self) -> ParamGroup:
@@ -65,7 +71,7 @@ class Unit:
             }
             with torch.inference_mode(False), torch.no_grad():
                 self._group = ParamGroup(self.name, list(found.values()))
-            self._group.keep_for_backward = self._keep
+            self._group.keep_for_backward, self._group.planned = self._keep, self._planned
             self._group.can_round &= not self._exact
             self._scheduler.add(self._group)
         return self._group
@@ -77,13 +83,13 @@ class Unit:
         if torch.is_grad_enabled() and group.tensors:
             record(group, group.slices())
 
-    def leave(self, output: Any = None, *, backward_follows: bool = False) -> Any:
+    def leave(self, output: T, inner: Iterable["Unit"], *, backward_follows: bool = False) -> T:
         group, scheduler = self.group, self._scheduler
         if not scheduler.running or scheduler.running[-1] is not group:
             return output  # entering it failed
         if group.depth == 1 and group.recorded is not None and torch.is_grad_enabled():
             output = group.recorded.tie(output)
-        scheduler.leave(backward_follows=backward_follows)
+        scheduler.leave([unit.group for unit in inner], backward_follows=backward_follows)
         return output
 
 
@@ -109,7 +115,17 @@ class _Hook:
 
     @torch.compiler.disable
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self.unit.leave(output)
+        return self.unit.leave(output, self._inner)
+
+    @cached_property
+    def _inner(self) -> list[Unit]:
+        own = self.unit._scheduler  # and not another model's, which has been put inside this one
+        return [u for u in units_in(self.module) if u is not self.unit and u._scheduler is own]
+
+
+def units_in(module: nn.Module) -> list[Unit]:
+    hooks = (_hooks_of(inner._forward_pre_hooks) for inner in module.modules())
+    return list(dict.fromkeys(hook.unit for own in hooks for hook in own.values()))
 
 
 def _hooks_of(hooks: dict[int, Any]) -> dict[int, _Hook]:
@@ -131,12 +147,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
 
     Every rank must enter this context. Tensor peers must still run the same forwards.
     """
-    units = [
-        hook.unit
-        for inner in module.modules()
-        for hook in _hooks_of(inner._forward_pre_hooks).values()
-    ]
-    groups = {unit.group: unit._scheduler for unit in units}
+    groups = {unit.group: unit._scheduler for unit in units_in(module)}
     for name, parameter in module.named_parameters():
         if isinstance(parameter, Sharded):
             shard = parameter.shard
