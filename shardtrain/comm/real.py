@@ -22,15 +22,14 @@ from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
-from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
+from shardtrain.plan.mesh import SPANS, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 # Added to each group's timeout: ours must come first, since it says where each rank was.
 GROUP_MARGIN = timedelta(seconds=30)
 _SECONDS_FOR_FIRST_CAUSE = 2.0  # Gloo may notice a rank's end before its verdict arrives
-_AXES: tuple[Axis, ...] = ("world", "shard", "replicate", "tensor", "data", "model")
-_GRADIENT_AXES: tuple[Axis, ...] = ("shard", "replicate", "data")
+_GRADIENT_AXES: tuple[Axis, ...] = ("shard", "replicate", "gradient")
 _TYPES_OF_EVERY_BACKEND = {
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.uint8, torch.int32, torch.int64,
@@ -92,7 +91,7 @@ class RealWorld(World):
         self._algorithms = on_gloo() if self._on_gloo else Native()
         self._timeout = timeout
         self._made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
-        self._groups = {axis: self._group(axis, "any") for axis in _AXES if mesh.size(axis) > 1}
+        self._groups = {axis: self._group(axis, "any") for axis in SPANS if mesh.size(axis) > 1}
         # A communicator runs one collective at a time. Gloo's has threads for several.
         self._reducers = self._groups | {
             axis: self._group(axis, "reducing")

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardtrain.comm.tags import Priority, Request
-from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
+from shardtrain.plan.mesh import FIRST_NAME, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 Tag = str | None
@@ -234,8 +234,8 @@ class World(ABC):
         self._count(kind, axis, nbytes)
 
     def _count(self, kind: str, axis: Axis, nbytes: int) -> None:
-        self.calls[kind, axis] += 1
-        self.bytes[kind, axis] += nbytes
+        self.calls[kind, FIRST_NAME[axis]] += 1
+        self.bytes[kind, FIRST_NAME[axis]] += nbytes
 
     @abstractmethod
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]: ...

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 import torch.distributed as dist
 
 from shardtrain.cli import job
@@ -110,6 +111,12 @@ def test_a_batch_makes_one_exchange(ranks, name):
     ranks(4, makes_one_exchange_a_batch, name)
 
 
+class Telling(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step(closure)
+        self.tell()
+
+
 class Late(pl.Callback):
     """Rank 1 joins one step's exchange only after rank 0's optimizer has stepped."""
 
@@ -119,9 +126,9 @@ class Late(pl.Callback):
     def on_train_start(self, trainer, module):
         self.trainer = trainer
         trainer.strategy.engine.exchange.participants.append(self)
-        trainer.optimizers[0].register_step_post_hook(self.after_step)
+        trainer.optimizers[0].tell = self.after_update
 
-    def after_step(self, *_):
+    def after_update(self):
         if dist.get_rank() == 0 and self.trainer.global_step == WARM_UP:
             self.stepped.touch()
 
@@ -137,7 +144,11 @@ class Late(pl.Callback):
 
 
 def steps_beside_the_exchange(stepped):
-    train(lambda: Task(Stack(), squared), vectors, None, steps=5, callbacks=[Late(stepped)])
+    module, sharding = (
+        Task(Stack(), squared, Telling),
+        {"elementwise_optimizers": [f"{__name__}.Telling"]},
+    )
+    train(lambda: module, vectors, sharding, steps=5, callbacks=[Late(stepped)])
 
 
 def test_the_optimizer_does_not_wait_for_the_exchange(ranks, tmp_path):
