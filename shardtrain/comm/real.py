@@ -16,11 +16,11 @@ from typing_extensions import override
 
 from shardtrain import _torch
 from shardtrain.comm import gloo_workers
-from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
+from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise, Polled
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.tags import Event, Priority, Request
-from shardtrain.comm.world import HOST_EXCHANGE, Counts, Objects, Op, Pending, Sizes, World
+from shardtrain.comm.world import HOST_EXCHANGE, Counts, Member, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import SPANS, Axis, Mesh, MeshCoord
 
@@ -98,6 +98,7 @@ class RealWorld(World):
             for axis in _GRADIENT_AXES
             if axis in self._groups and not self._on_gloo
         }
+        self._connected: set[dist.ProcessGroup] = set()
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -137,7 +138,7 @@ class RealWorld(World):
         if self.failed:
             # Never freed: a group's destructor waits for collectives that will not finish.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._made.values())))
-        self._made, self._groups, self._reducers = {}, {}, {}
+        self._made, self._groups, self._reducers, self._connected = {}, {}, {}, set()
 
     @property
     @override
@@ -321,3 +322,20 @@ class RealWorld(World):
             result, tensor, list(received), list(sent), self._groups[axis], async_op=True
         )
         return self._pending([work], lambda: result)
+
+    @override
+    def _send_receive(
+        self, sent: Tensor, to: Member, into: Tensor, source: Member, axis: Axis
+    ) -> Pending[Tensor]:
+        group = self._groups[axis]
+        if group not in self._connected:  # NCCL makes a communicator in a call of all its members
+            self._connected.add(group)
+            self._broadcast(torch.zeros(1, device=self.device), axis).wait()
+        calls = [(dist.isend, sent, to), (dist.irecv, into, source)]
+        batch = [
+            dist.P2POp(call, tensor, group=group, group_peer=peer)
+            for call, tensor, peer in calls
+            if peer is not None
+        ]
+        works = dist.batch_isend_irecv(batch) if batch and not self._fake else []
+        return self._pending(list(map(Polled, works)) if self._on_gloo else works, lambda: into)

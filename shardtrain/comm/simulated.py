@@ -13,8 +13,8 @@ from typing_extensions import override
 
 from shardtrain import _torch, trees
 from shardtrain.comm.algorithms import COMBINE
-from shardtrain.comm.world import Counts, Op, Pending, Sizes, World
-from shardtrain.errors import ShardingError
+from shardtrain.comm.world import Counts, Member, Op, Pending, Sizes, World
+from shardtrain.errors import OutOfStepError, ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
@@ -220,3 +220,25 @@ class SimulatedWorld(World):
             return [torch.cat(arriving) for arriving in zip(*parts, strict=True)]
 
         return Pending.done(self._by_group(axis, collective, tensor, sent))
+
+    @override
+    def _send_receive(
+        self, sent: Tensor, to: Member, into: Tensor, source: Member, axis: Axis
+    ) -> Pending[Tensor]:
+        def collective(
+            sent: list[Tensor], to: list[Member], into: list[Tensor], sources: list[Member]
+        ) -> list[Tensor]:
+            sends = {(member, other) for member, other in enumerate(to) if other is not None}
+            receives = {(other, own) for own, other in enumerate(sources) if other is not None}
+            if unpaired := sorted(sends ^ receives):
+                raise OutOfStepError(
+                    f"Members {unpaired[0]} of the {axis} axis do not pair a send with a receive,"
+                    " so real ranks would hang."
+                )
+            for sender, receiver in sends:
+                into[receiver].copy_(sent[sender])
+            return into
+
+        into = self.own(into)
+        self._by_group(axis, collective, sent, to, into, source)
+        return Pending.done(into)

@@ -24,6 +24,7 @@ Tag = str | None
 Op = Literal["sum", "max", "min"]
 # Elements per member of a group: None when all are equal, else a list (or `each`'s result).
 Sizes = Sequence[int] | None
+Member = int | None  # a number along an axis (or `each`'s result)
 Counts = Mapping[Hashable, int]  # a key that is missing counts 0
 HOST_EXCHANGE = "host_exchange"  # among the kinds of collective
 
@@ -225,6 +226,15 @@ class World(ABC):
         )
         return self._all_to_all(tensor, axis, sent, received)
 
+    def send_receive(
+        self, sent: Tensor, to: Member, into: Tensor, source: Member, axis: Axis, tag: Tag
+    ) -> Pending[Tensor]:
+        """Send to one member, and fill `into` from another. Every member calls it, perhaps with
+        None for either. One call does both, since on NCCL two ranks that send first would hang."""
+        nbytes = max(self._numel(tensor) * tensor.element_size() for tensor in (sent, into))
+        self._begin("send_receive", axis, tag, nbytes)
+        return self._send_receive(sent, to, into, source, axis)
+
     def _numel(self, tensor: Tensor) -> int:
         return int(self.split(tensor)[0].numel())
 
@@ -252,6 +262,11 @@ class World(ABC):
     @abstractmethod
     def _all_to_all(
         self, tensor: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def _send_receive(
+        self, sent: Tensor, to: Member, into: Tensor, source: Member, axis: Axis
     ) -> Pending[Tensor]: ...
 
     def random_state(self) -> Any:
