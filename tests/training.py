@@ -80,10 +80,38 @@ def train(make_module, make_batch, strategy, *, steps=3, tensor=1, **arguments):
 
 def ddp_state(make_module, make_batch, **arguments):
     """Rank 0's state. Repeating each batch on tensor peers leaves the average alone."""
+    return _under_ddp(make_module, make_batch, **arguments)[1]
+
+
+def _under_ddp(make_module, make_batch, **arguments):
     module = train(make_module, make_batch, DDPStrategy(find_unused_parameters=True), **arguments)
     state = [{name: value.cpu() for name, value in module.state_dict().items()}]
     dist.broadcast_object_list(state)
-    return state[0]
+    return module, state[0]
+
+
+def assert_gradients_matter(trained, make_module, make_batch, atol, **arguments):
+    """Most optimized weights must end far from where zero gradients would leave them.
+
+    Their first values would not do, since weight decay and hooks move them too.
+    """
+
+    def without_gradients():
+        module = make_module()
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(lambda grad: None if grad is None else grad * 0)
+        return module
+
+    module, idle = _under_ddp(without_gradients, make_batch, **arguments)
+    groups = [group for optimizer in module.trainer.optimizers for group in optimizer.param_groups]
+    optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+    names = [name for name, p in module.state_dict(keep_vars=True).items() if id(p) in optimized]
+    still = [name for name in names if torch.allclose(trained[name], idle[name], 0, 20 * atol)]
+    assert 2 * len(still) < len(names), (
+        f"gradients hardly moved {len(still)} of {len(names)} weights, so the comparison shows "
+        f"little: {still}"
+    )
 
 
 def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **arguments):
@@ -91,10 +119,7 @@ def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **argument
     shardings = shardings or [None]
     tensor = load_config(shardings[0]).resolve_mesh(dist.get_world_size()).tensor
     expected = ddp_state(make_module, make_batch, tensor=tensor, **arguments)
-    torch.manual_seed(0)
-    initial = make_module().state_dict()
-    moved = (not torch.allclose(initial[n].to(v), v, 0, 20 * atol) for n, v in expected.items())
-    assert any(moved), "the weights hardly moved, so the comparison shows nothing"
+    assert_gradients_matter(expected, make_module, make_batch, atol, tensor=tensor, **arguments)
     for sharding in shardings:
         module = train(make_module, make_batch, sharding, tensor=tensor, **arguments)
         with noting(f"with sharding {sharding}"):

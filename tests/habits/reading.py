@@ -130,7 +130,8 @@ class Multiply(torch.autograd.Function):
 @with_block
 class OwnAutogradFunction(Block):
     def forward(self, x):
-        return x + Multiply.apply(Multiply.apply(x, self.up.weight).tanh(), self.down.weight)
+        hidden = Multiply.apply(self.norm(x), self.up.weight) + self.up.bias
+        return x + Multiply.apply(hidden.tanh(), self.down.weight) + self.down.bias
 
 
 @habit
