@@ -21,6 +21,8 @@ from shardtrain.tensor.sharded import Sharded
 
 @dataclass
 class Loaded:
+    """A checkpoint as Lightning wants it, and what was saved beside it."""
+
     checkpoint: dict[Any, Any]
     header: dict[str, Any] = field(default_factory=dict)  # empty for an ordinary file
     # What each rank of this process kept for itself, or else only what rank 0 did.
@@ -60,9 +62,7 @@ def _predecessors(saved: Mesh, world: World) -> list[int]:
     """The saved ranks that had the same data as those of this process, if any did."""
     if saved.size("data") != world.mesh.size("data"):
         return []
-    return [
-        world.mesh.data_rank(at) * saved.tensor + at.tensor % saved.tensor for at in world.coords
-    ]
+    return [saved.counterpart(at, world.mesh) for at in world.coords]
 
 
 def _read_like(reader: Reader, stored: StoredTensor, like: LocalShard) -> Sharded:

@@ -83,6 +83,8 @@ def _dumps(key: str, value: Any) -> bytes:
 
 
 class _Splitter:
+    """Moves tensors into the snapshot, and leaves references in their places."""
+
     def __init__(self, world: World) -> None:
         self.world = world
         self.leads = world.mesh.rank(world.coords[0]) == 0

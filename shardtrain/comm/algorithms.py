@@ -58,6 +58,8 @@ class Native:
 
 
 class NativeOnGloo(Native):
+    """The calls that NCCL gets, so that CPU ranks can test them."""
+
     def reduce_scatter(self, group: dist.ProcessGroup, whole: Tensor, sizes: Sizes) -> Started:
         works, result = super().reduce_scatter(group, whole, sizes)
         if sizes is not None:

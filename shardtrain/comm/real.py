@@ -34,7 +34,7 @@ _TYPES_OF_EVERY_BACKEND = {
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.uint8, torch.int32, torch.int64,
 }  # fmt: skip
-_worlds: dict[tuple[Any, ...], "RealWorld"] = {}
+_worlds: dict[tuple[object, ...], "RealWorld"] = {}
 
 
 def join_world(
@@ -75,8 +75,8 @@ def _leave_worlds() -> None:
 
 
 class RealWorld(World):
-    """Its groups are its own, not a DeviceMesh's, which may be the default group: there a user's
-    collective on one rank could pair up with ours on another."""
+    """Owns this rank's process groups. They are not a DeviceMesh's, which may be the default group:
+    there a user's collective on one rank could pair up with ours on another."""
 
     def __init__(
         self, mesh: Mesh, device: torch.device, *, native: bool, timeout: timedelta
@@ -90,7 +90,7 @@ class RealWorld(World):
         on_gloo = NativeOnGloo if native else Pairwise
         self._algorithms = on_gloo() if self._on_gloo else Native()
         self._timeout = timeout
-        self._made: dict[tuple[Any, ...], dist.ProcessGroup] = {}
+        self._made: dict[tuple[object, ...], dist.ProcessGroup] = {}
         self._groups = {axis: self._group(axis, "any") for axis in SPANS if mesh.size(axis) > 1}
         # A communicator runs one collective at a time. Gloo's has threads for several.
         self._reducers = self._groups | {
@@ -155,7 +155,7 @@ class RealWorld(World):
         return function(self._coord, *args)
 
     @override
-    def split(self, value: Any) -> list[Any]:
+    def split(self, value: object) -> list[Any]:
         return [value]
 
     @override
@@ -207,21 +207,21 @@ class RealWorld(World):
         return 0 if self._fake else super().imbalance(digest)
 
     @override
-    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: object, tag: str, axis: Axis = "world") -> list[Any]:
         if self.mesh.size(axis) == 1:
             return [value]
         self.agree(tag, axis)
         return cast(list[Any], self._gather(value, axis))
 
     @override
-    def gather_if_all_ask(self, value: Any, axis: Axis) -> list[Any] | None:
+    def gather_if_all_ask(self, value: object, axis: Axis) -> list[Any] | None:
         if value is not None:
             return self._gather(value, axis, optional=True)
         if self._hosts is not None:
             self._hosts.channels[axis].skip()
         return None
 
-    def _gather(self, value: Any, axis: Axis, *, optional: bool = False) -> list[Any] | None:
+    def _gather(self, value: object, axis: Axis, *, optional: bool = False) -> list[Any] | None:
         members, data = self.mesh.size(axis), pickle.dumps(value)
         self._count(HOST_EXCHANGE, axis, members * len(data))
         if self._hosts is None:

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from shardtrain import _torch, trees
 from shardtrain.comm.algorithms import COMBINE
-from shardtrain.comm.world import Counts, Member, Op, Pending, Sizes, World
+from shardtrain.comm.world import Counts, Member, Op, Pending, RandomState, Sizes, World
 from shardtrain.errors import OutOfStepError, ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
@@ -54,7 +54,7 @@ def _every_ranks_random_state(world: World) -> Iterator[None]:
         state = get_state()
         if not _torch.inside_dispatch_mode():  # the mode itself calls these, once per rank
             return state
-        return cast(Tensor, world.random_state()[0])
+        return world.random_state()[0]
 
     def set_all(new_state: Tensor) -> None:
         if _torch.inside_dispatch_mode():
@@ -77,6 +77,8 @@ def _every_ranks_random_state(world: World) -> Iterator[None]:
 
 
 class SimulatedWorld(World):
+    """Python runs once for all ranks. A collective is arithmetic on their tensors."""
+
     def __init__(self, mesh: Mesh, mode: Any) -> None:
         super().__init__(mesh, torch.device("cpu"))
         self._mode = mode
@@ -127,13 +129,13 @@ class SimulatedWorld(World):
         return cast(Tensor, self.each(lambda at, shared: shared.clone(), tensor))
 
     @override
-    def random_state(self) -> Any:
+    def random_state(self) -> RandomState:
         states = _torch.random_states_by_rank(self._mode)
         with _torch.without_modes():
             return self.join([states[rank][0].clone() for rank in range(len(states))]), None
 
     @override
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: RandomState) -> None:
         for rank, own in enumerate(self.split(state[0])):
             _torch.random_states_by_rank(self._mode)[rank] = (own, {})
 
@@ -146,15 +148,11 @@ class SimulatedWorld(World):
         self.set_random_state((self.each(reseeded, self.random_state()[0]), None))
 
     @override
-    def agree(self, tag: str, axis: Axis = "world") -> None:
-        """Python runs once for all ranks, so they always do."""
-
-    @override
     def add_up(self, counts: Counts, tag: str) -> Pending[Counts]:
         return Pending.done({key: sum(self.split(count)) for key, count in counts.items()})
 
     @override
-    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: object, tag: str, axis: Axis = "world") -> list[Any]:
         return [
             self.broadcast_object(value, tag, source, axis)
             for source in range(self.mesh.size(axis))

@@ -27,6 +27,8 @@ class Tree:
 
 @dataclass
 class _Exchange:
+    """What has been heard of one so far."""
+
     future: "Future[Terms | None] | None" = None  # once this rank has come to it
     parts: dict[int, Terms] = field(default_factory=dict)  # this rank's, and its children's sums
     callers: list[int] = field(default_factory=list)

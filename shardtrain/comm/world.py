@@ -20,11 +20,13 @@ from shardtrain.comm.tags import Priority, Request
 from shardtrain.plan.mesh import FIRST_NAME, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
+R = TypeVar("R")
 Tag = str | None
 Op = Literal["sum", "max", "min"]
 # Elements per member of a group: None when all are equal, else a list (or `each`'s result).
 Sizes = Sequence[int] | None
 Member = int | None  # a number along an axis (or `each`'s result)
+RandomState = tuple[Tensor, Tensor | None]  # of torch's generators on the host and the device
 Counts = Mapping[Hashable, int]  # a key that is missing counts 0
 HOST_EXCHANGE = "host_exchange"  # among the kinds of collective
 
@@ -45,14 +47,14 @@ class Pending(Generic[T]):
             self._finish = None
         return self._value
 
-    def then(self, function: Callable[[T], Any]) -> "Pending[Any]":
+    def then(self, function: Callable[[T], R]) -> "Pending[R]":
         return Pending(lambda: function(self.wait()))
 
 
 class Objects(Protocol):
     """Exchanges of Python values between all ranks."""
 
-    def gather_objects(self, value: Any, tag: str) -> list[Any]: ...
+    def gather_objects(self, value: T, tag: str) -> list[T]: ...
 
     def broadcast_object(self, value: T, tag: str) -> T: ...
 
@@ -65,7 +67,9 @@ class Server(Protocol):
 
 
 class _Alone:
-    def gather_objects(self, value: Any, tag: str) -> list[Any]:
+    """The exchanges of a process that plays every rank."""
+
+    def gather_objects(self, value: T, tag: str) -> list[T]:
         return [value]
 
     def broadcast_object(self, value: T, tag: str) -> T:
@@ -95,7 +99,7 @@ class World(ABC):
         self.servers[number := next(self._server_numbers)] = server
         return number
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "World":
+    def __deepcopy__(self, memo: object) -> "World":
         return self
 
     @property
@@ -117,11 +121,10 @@ class World(ABC):
         """
 
     @abstractmethod
-    def split(self, value: Any) -> list[Any]:
+    def split(self, value: object) -> list[Any]:
         """The value that each of `coords` has."""
 
-    @abstractmethod
-    def agree(self, tag: str, axis: Axis = "world") -> None:
+    def agree(self, tag: str, axis: Axis = "world") -> None:  # noqa: B027
         """Raise, here or at a later wait, unless all ranks come to this. Usually free."""
 
     def request(self, request: Request, priority: Priority, ask: bool = False) -> None:  # noqa: B027
@@ -157,7 +160,7 @@ class World(ABC):
 
         return self.each(term, digest)
 
-    def gather_if_all_ask(self, value: Any, axis: Axis) -> list[Any] | None:
+    def gather_if_all_ask(self, value: object, axis: Axis) -> list[Any] | None:
         """Every member's value, or None unless all give one. Who gives None does not wait."""
         return None if value is None else self.gather_objects(value, "asking the others", axis)
 
@@ -170,7 +173,7 @@ class World(ABC):
         return nullcontext()
 
     @abstractmethod
-    def gather_objects(self, value: Any, tag: str, axis: Axis = "world") -> list[Any]:
+    def gather_objects(self, value: object, tag: str, axis: Axis = "world") -> list[Any]:
         """Every member's value, in rank order."""
 
     @abstractmethod
@@ -269,12 +272,12 @@ class World(ABC):
         self, sent: Tensor, to: Member, into: Tensor, source: Member, axis: Axis
     ) -> Pending[Tensor]: ...
 
-    def random_state(self) -> Any:
+    def random_state(self) -> RandomState:
         """Each rank's torch generators, as a value for `set_random_state` or the object calls."""
         on_device = self.device.type == "cuda"
         return torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if on_device else None
 
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: RandomState) -> None:
         torch.set_rng_state(state[0])
         if state[1] is not None:
             torch.cuda.set_rng_state(state[1], self.device)

@@ -1,7 +1,7 @@
 """Replacements for a module's `forward`, which leave its class and its names as they are."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardtrain import _torch, generators, trees
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.buffers import buffer_slots
 from shardtrain.parallel.data.gather import call_gathered
+from shardtrain.tensor.shard import Function
 from shardtrain.tensor.sharded import Sharded
 
 
@@ -21,11 +22,11 @@ class _Forward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+        self.replaced: Function | None = vars(module).get("forward")
         module.forward = self  # type: ignore[assignment]
 
     @property
-    def inner(self) -> Callable[..., Any]:
+    def inner(self) -> Function:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     @property
@@ -153,7 +154,7 @@ def _swapped(replacements: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterato
 class Compiled(_Forward):
     """Hands the compiled code its gathered weights as plain tensors."""
 
-    _compiled: Callable[..., Any] | None = None
+    _compiled: Function | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module, "replaced": self.replaced}  # a copy compiles for itself

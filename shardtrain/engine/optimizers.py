@@ -25,7 +25,7 @@ from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.tensor import loans, subclasses, write_check
 from shardtrain.tensor.ops.shardwise import localize
-from shardtrain.tensor.shard import local_part
+from shardtrain.tensor.shard import Function, local_part
 from shardtrain.tensor.sharded import Sharded
 
 # By exact class: a subclass may add anything, such as a trust ratio.
@@ -114,11 +114,11 @@ def adapt_optimizer(
     return lost_writes
 
 
-def _own_step(optimizer: Optimizer) -> Callable[..., Any] | None:
+def _own_step(optimizer: Optimizer) -> Function | None:
     """A `step` that the user has set on this object, and that may do anything."""
     step = vars(optimizer).get("step")
     if isinstance(step, MethodType) and hasattr(step, "replaces"):  # ours, from an earlier fit
-        return cast("Callable[..., Any] | None", step.replaces)
+        return cast("Function | None", step.replaces)
     if step is None:
         return None
     by_scheduler = getattr(step, "__globals__", None) is vars(optim.lr_scheduler)
@@ -221,7 +221,7 @@ def _to_sharded(value: Any, earlier: Any, parameter: Sharded) -> Any:
 @torch.compiler.disable
 def _step_whole(
     optimizer: Optimizer,
-    update: Callable[..., Any],
+    update: Function,
     closure: Callable[[], Any] | None,
     schedulers: Sequence[UnshardScheduler],
     lost_writes: LostWrites,

@@ -14,6 +14,7 @@ from shardtrain.comm.world import World
 from shardtrain.engine.state import whole_state
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.units import gathered
+from shardtrain.tensor.shard import Function
 from shardtrain.tensor.sharded import Sharded
 
 _METHOD = "save_pretrained"
@@ -32,11 +33,13 @@ def detach(module: nn.Module) -> None:
 
 
 class _SavePretrained:
+    """Stands in one module's `save_pretrained`, and calls it with whole weights."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
     @property
-    def _save(self) -> Callable[..., Any]:
+    def _save(self) -> Function:
         return getattr(type(self._module), _METHOD).__get__(self._module)
 
     @property

@@ -76,6 +76,14 @@ class Mesh(MeshSizes):
         """Which batch of a step this rank gets."""
         return self.index(at, "data")
 
+    def counterpart(self, at: MeshCoord, other: "Mesh") -> int:
+        """The rank here that reads the same batches as that one of another mesh."""
+        indices, index = {}, other.data_rank(at)
+        for name in reversed(SPANS["data"]):
+            index, indices[name] = divmod(index, getattr(self, name))
+        within = MeshCoord(*(getattr(at, name) % getattr(self, name) for name in AXES))
+        return self.rank(within._replace(**indices))
+
     def groups(self, axis: Axis) -> tuple[tuple[int, ...], ...]:
         """Every set of ranks that differ only along `axis`."""
         origin = dict.fromkeys(SPANS[axis], 0)

@@ -7,7 +7,7 @@ as before. Torch's default handlers are never reached: they mistake the shard fo
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
@@ -15,7 +15,7 @@ from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.spec import LayoutSpec
 
 # Given the function and its arguments, returns the result, or NotImplemented to pass.
-Route = Callable[[Function, Args, Kwargs], Any]
+Route = Callable[[Function, Args, Kwargs], object]
 R = TypeVar("R", bound=Route)
 H = TypeVar("H", bound=Function)
 
@@ -24,6 +24,8 @@ _users: dict[Function, Function] = {}
 
 
 class _Running(threading.local):
+    """Users' handlers that are under way, and so are passed by when they call their function."""
+
     handlers: tuple[Function, ...] = ()
 
 
@@ -64,7 +66,7 @@ def register(*funcs: Function) -> Callable[[R], R]:
 
 
 def _handler(func: Function, route: Route, earlier: Function | None) -> Function:
-    def handler(types: Any, args: Args, kwargs: Kwargs, process_group: Any) -> Any:
+    def handler(types: object, args: Args, kwargs: Kwargs, process_group: object) -> object:
         result = route(func, args, kwargs)
         if result is NotImplemented and earlier is not None:
             return earlier(types, args, kwargs, process_group)
@@ -78,7 +80,7 @@ def users_handler(func: Function) -> Function | None:
     return None if handler is None or handler in _running.handlers else handler
 
 
-def call_users(handler: Function, *arguments: Any) -> Any:
+def call_users(handler: Function, *arguments: object) -> object:
     outer = _running.handlers
     _running.handlers = (*outer, handler)
     try:

@@ -132,7 +132,7 @@ class Sharded(_torch.ShardedTensor):
     def __copy__(self) -> "Sharded":
         return Sharded(self.shard)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("pickle", self.shard.name)
 
 

@@ -51,7 +51,7 @@ class _Reduce(torch.autograd.Function):
         return torch.empty_like(anchor)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Any:
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         ctx.scheduler.leave_backward(ctx.group)
         return None, None, None
 
@@ -73,7 +73,9 @@ class _Gather(torch.autograd.Function):
         return torch.empty_like(token), *outputs
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> Any:
+    def backward(
+        ctx: Any, _: Tensor | None, *gradients: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         group = ctx.group
         scheduler, accumulating = scheduler_of(group.tensors[0].shard), _torch.will_run(ctx.reduce)
         world = scheduler.world

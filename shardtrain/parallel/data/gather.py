@@ -52,7 +52,7 @@ class WeightView:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return cast(Tensor, self).detach().clone().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return cast(Tensor, self).detach().clone()
 
 

@@ -31,9 +31,8 @@ class ParamGroup:
             kinds.setdefault(kind_of(tensor), []).append(tensor)
         for members in kinds.values():
             members.sort(key=_start)
-            label = f"{name} (part {len(self.buckets) + 1})" if self.buckets else name
             numbers = range(len(self.tensors), len(self.tensors) + len(members))
-            self.buckets.append((Bucket(members, label, lone=lone), numbers))
+            self.buckets.append((Bucket(members, name, lone=lone), numbers))
             self.tensors += members
         if not lone:
             for number, tensor in enumerate(self.tensors):

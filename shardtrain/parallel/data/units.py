@@ -50,7 +50,7 @@ class Unit:
         module.register_forward_hook(hook.leave, always_call=True)
         vars(module)[_SCRIPT_HOOK] = hook.refuse_script
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+    def __deepcopy__(self, memo: object) -> "Unit":
         """The copy finds its parameters when first used: not all have been copied yet."""
         name = f"copy {next(self._copies)} of {self.name}"
         return Unit(
@@ -103,7 +103,7 @@ class _Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
         return _Hook(copy.deepcopy(self.unit, memo), copy.deepcopy(self.module, memo))
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("pickle", self.unit.name)
 
     def refuse_script(self) -> NoReturn:

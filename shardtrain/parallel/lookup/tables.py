@@ -16,7 +16,7 @@ from shardtrain.tensor.sharded import Sharded
 
 
 @register(F.embedding, F.embedding_bag)
-def _look_up(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _look_up(func: Function, args: Args, kwargs: Kwargs) -> object:
     ids, table = args
     if not isinstance(table, Sharded) or table.shard.plan is None or not table.shard.plan.lookup:
         return NotImplemented
@@ -58,7 +58,7 @@ class _Fetch(torch.autograd.Function):
         return cast(Tensor, world.each(lambda at, rows, order: rows[order], rows, order))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         shard, (order, asked, sent, received) = ctx.table.shard, ctx.route
         if not _torch.accumulates_everywhere():
             raise ShardingError(

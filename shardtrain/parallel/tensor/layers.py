@@ -1,7 +1,7 @@
 """`linear`, `addmm` and `embedding` on weights that are cut along the tensor axis."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ def parallelize(parameters: Iterable[Sharded], world: World) -> TPRegion:
     return region
 
 
-def _is_cut(weight: Any) -> bool:
+def _is_cut(weight: object) -> bool:
     return (
         type(weight) is Sharded
         and weight.shard.layout.cut is not None
@@ -50,7 +50,7 @@ def _is_cut(weight: Any) -> bool:
 
 
 @register(F.linear)
-def _linear(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _linear(func: Function, args: Args, kwargs: Kwargs) -> object:
     given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
     if not _is_cut(given["weight"]):
         return NotImplemented
@@ -58,7 +58,7 @@ def _linear(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(torch.addmm)
-def _addmm(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _addmm(func: Function, args: Args, kwargs: Kwargs) -> object:
     if len(args) != 3 or kwargs or not _is_cut(args[2]):
         return NotImplemented
 
@@ -70,7 +70,7 @@ def _addmm(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _multiply(
     product: Product, input: Tensor, weight: Sharded, bias: Tensor | None, output_dim: int
-) -> Any:
+) -> Tensor:
     shard = weight.shard
     world, cut, name = shard.world, shard.layout.cut, shard.name
     assert cut is not None and shard.plan is not None and shard.plan.style is not None
@@ -90,7 +90,7 @@ def _multiply(
             region.open()
         input = region.shared_input(input, name) if stays_split else copy_to_tp(input, world, name)
         output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
-        return output if stays_split else join_slices(output, world, cut, -1, name)
+        return cast(Tensor, output) if stays_split else join_slices(output, world, cut, -1, name)
 
     if style.kind == "rowwise" and not style.split_input:
         region.close()
@@ -101,11 +101,13 @@ def _multiply(
         output = reduce_from_tp(product(input, weight, None), world, name)
         return output if bias is None else output + bias.to(output.dtype)
 
-    return call_gathered(summed, (input, weight, bias), {}, sliced=True, may_round=True)
+    return cast(
+        Tensor, call_gathered(summed, (input, weight, bias), {}, sliced=True, may_round=True)
+    )
 
 
 @register(F.embedding)
-def _embedding(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _embedding(func: Function, args: Args, kwargs: Kwargs) -> object:
     ids, weight = args
     if (
         not _is_cut(weight)

@@ -4,13 +4,11 @@ Outside it, peers draw the same random numbers, so replicated activations stay e
 each has a stream of its own, so that heads get different dropout masks.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.comm.world import World
+from shardtrain.comm.world import RandomState, World
 from shardtrain.tensor.slices import copy_to_tp
 
 
@@ -19,8 +17,8 @@ class TPRegion:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self._random_states: tuple[Any, Any] | None = None  # the shared one, and ours when new
-        self._opened_by: Any = None
+        self._random_states: tuple[RandomState, RandomState] | None = None  # shared, and ours
+        self._opened_by: object = None
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
 
     @property
@@ -66,5 +64,9 @@ def _draw_seed() -> Tensor:
     return torch.randint(2**62, (), device="cpu")
 
 
-def _differ(at: object, one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
-    return any(a is not None and not torch.equal(a, b) for a, b in zip(one, other, strict=True))
+def _differ(at: object, one: RandomState, other: RandomState) -> bool:
+    return any(
+        not torch.equal(a, b)
+        for a, b in zip(one, other, strict=True)
+        if a is not None and b is not None
+    )

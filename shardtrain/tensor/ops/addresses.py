@@ -2,7 +2,7 @@
 
 import ctypes
 from functools import total_ordering
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ class _KeyedAddress(LentAddress):
 
 
 @register(*ADDRESSES)
-def _address(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _address(func: Function, args: Args, kwargs: Kwargs) -> object:
     shard = args[0].shard
     if shard.is_inside_unit:
         return NotImplemented
@@ -118,5 +118,5 @@ class _Storage:
 
 
 @register(*functions("untyped_storage storage"))
-def _storage(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _storage(func: Function, args: Args, kwargs: Kwargs) -> object:
     return _Storage(args[0], 1 if func is Tensor.untyped_storage else args[0].element_size())

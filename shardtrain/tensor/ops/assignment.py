@@ -1,7 +1,6 @@
 """`.grad`, and assignment to `.data` and `.grad`."""
 
 import weakref
-from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 @register(*getters("grad _grad"))
-def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor: Sharded = args[0]
     tensor.shard.owner.complete_gradients()
     if tensor.is_parameter or tensor.sharded_grad is not None:
@@ -78,7 +77,7 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
 
 
 @register(Tensor.set_)
-def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _set(func: Function, args: Args, kwargs: Kwargs) -> object:
     if len(args) != 2 or not isinstance(args[1], Tensor):
         return _refuse_reshaping(func, args, kwargs)
     _set_data(func, args, kwargs)
@@ -126,7 +125,7 @@ def _in_layout(value: Tensor, like: LocalShard) -> LocalShard:
         share_memory_"""
     )
 )
-def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _refuse_reshaping(func: Function, args: Args, kwargs: Kwargs) -> object:
     if not isinstance(args[0], Sharded):
         return NotImplemented
     raise ShardingError(

@@ -28,7 +28,7 @@ def _edge(tensor: Any) -> Any:
 
 
 @register(torch.autograd.grad)
-def _grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _grad(func: Function, args: Args, kwargs: Kwargs) -> object:
     outputs, inputs = args
     if not any(isinstance(tensor, Sharded) for tensor in inputs):
         return NotImplemented
@@ -46,7 +46,7 @@ def _grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(torch.autograd.backward, Tensor.backward)
-def _backward(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _backward(func: Function, args: Args, kwargs: Kwargs) -> object:
     inputs = kwargs.get("inputs")
     inputs = [inputs] if isinstance(inputs, Tensor) else inputs or ()
     if not any(isinstance(tensor, Sharded) for tensor in inputs):
@@ -55,7 +55,7 @@ def _backward(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(Tensor.view_as, Tensor.expand_as)
-def _own_view(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _own_view(func: Function, args: Args, kwargs: Kwargs) -> object:
     """`p.view_as(p).grad_fn.next_functions` is how torch and others find p's AccumulateGrad."""
     tensor = args[0]
     if len(args) != 2 or args[1] is not tensor or tensor.shard.is_inside_unit:
@@ -68,7 +68,7 @@ def _own_view(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(Tensor.register_hook)
-def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor, hook = args
     tensor.has_hooks = True
     with _torch.without_subclass_handlers():
@@ -76,7 +76,7 @@ def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(Tensor.register_post_accumulate_grad_hook)
-def _register_hook_after_reduce(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _register_hook_after_reduce(func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor, hook = args
     if not tensor.is_parameter:
         with _torch.without_subclass_handlers():

@@ -21,7 +21,7 @@ def _alias(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
 
 
 @register(*functions("detach_"))
-def _stop_training(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _stop_training(func: Function, args: Args, kwargs: Kwargs) -> object:
     return args[0].requires_grad_(False)
 
 
@@ -49,7 +49,7 @@ def _register_cast(func: Function) -> None:
         return local.to(wanted.device, wanted.dtype, copy=True)
 
     @register(func)
-    def route(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    def route(func: Function, args: Args, kwargs: Kwargs) -> object:
         """Another tensor among the arguments only names a dtype and a device."""
         other = next(
             (value for value in (*args[1:], *kwargs.values()) if isinstance(value, Tensor)), None
@@ -73,7 +73,7 @@ for _func in (getattr(Tensor, name) for name in _CASTS.split()):
 
 
 @register(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like)
-def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Sharded, as optimizer state should be, except for use beside gathered values."""
     if not args or not isinstance(args[0], Sharded) or args[0].shard.is_inside_unit:
         return NotImplemented

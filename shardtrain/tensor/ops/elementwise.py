@@ -1,7 +1,5 @@
 """Arithmetic, comparisons and fills in which each element depends on its own place alone."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -48,7 +46,7 @@ def _foreach(pattern: str) -> list[Function]:
 
 
 @register(*_foreach("{}"), *_foreach("{}_"))
-def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> object:
     """One kernel for the whole list, as clipping and weight averaging ask for."""
     if not args or any(isinstance(value, Tensor | list | tuple) for value in kwargs.values()):
         return NotImplemented

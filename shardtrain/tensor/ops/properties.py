@@ -26,7 +26,7 @@ from shardtrain.tensor.sharded import Sharded
     ),
     _torch.has_compatible_shallow_copy_type,
 )
-def _from_the_wrapper(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _from_the_wrapper(func: Function, args: Args, kwargs: Kwargs) -> object:
     with _torch.without_subclass_handlers():
         return func(*args, **kwargs)
 
@@ -44,7 +44,7 @@ def stand_in(tensor: Any) -> Any:
         zeros_like ones_like full_like rand_like randn_like randint_like"""
     )
 )
-def _of_the_same_kind(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _of_the_same_kind(func: Function, args: Args, kwargs: Kwargs) -> object:
     if args:
         return (
             func(stand_in(args[0]), *args[1:], **kwargs)
@@ -55,7 +55,7 @@ def _of_the_same_kind(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(*functions("to type_as view_as reshape_as expand_as"))
-def _like_another(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _like_another(func: Function, args: Args, kwargs: Kwargs) -> object:
     if not any(isinstance(other, Sharded) for other in (*args[1:], *kwargs.values())):
         return NotImplemented
     return func(

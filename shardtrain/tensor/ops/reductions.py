@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from shardtrain.tensor.sharded import Sharded, whole_value
 
 
 class _Reducer(NamedTuple):
+    """One reduction, in its two stages."""
+
     name: str
     of_shard: Callable[[Tensor], Tensor]
     of_ranks: Callable[[Tensor], Tensor]  # along dimension 0
@@ -67,7 +69,7 @@ _MIN = _Reducer("minimum", torch.amin, lambda values: values.amin(0), inf)
 _COUNT = _Reducer("nonzero count", torch.count_nonzero, _SUM.of_ranks, 0)
 
 
-def _reducible(tensor: Any, floating: bool = True) -> bool:
+def _reducible(tensor: object, floating: bool = True) -> bool:
     return (
         isinstance(tensor, Sharded)
         and stays_sharded([tensor])
@@ -78,7 +80,7 @@ def _reducible(tensor: Any, floating: bool = True) -> bool:
 
 def _register_full(names: str, finish: Callable[[Sharded], Tensor], floating: bool = True) -> None:
     @register(*functions(names))
-    def route(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    def route(func: Function, args: Args, kwargs: Kwargs) -> object:
         over_all = len(args) == 1 and not kwargs
         return finish(args[0]) if over_all and _reducible(args[0], floating) else NotImplemented
 
@@ -116,7 +118,7 @@ def _order(args: Args, kwargs: Kwargs) -> float | None:
 
 
 @register(torch.norm, Tensor.norm, torch.linalg.vector_norm)
-def _vector_norm(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _vector_norm(func: Function, args: Args, kwargs: Kwargs) -> object:
     order = _order(args, kwargs)
     return (
         NotImplemented
@@ -126,7 +128,7 @@ def _vector_norm(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(torch._foreach_norm)
-def _norms(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _norms(func: Function, args: Args, kwargs: Kwargs) -> object:
     tensors, order = args[0], _order(args, kwargs)
     if order is None:
         return NotImplemented
@@ -139,7 +141,7 @@ def _norms(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 @register(*functions("equal allclose"))
-def _compare(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _compare(func: Function, args: Args, kwargs: Kwargs) -> object:
     options = dict(kwargs)
     named = [options.pop(key) for key in ("input", "other") if key in options]
     first, second, *rest = (*args, *named)

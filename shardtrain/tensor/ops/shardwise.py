@@ -32,7 +32,7 @@ def register_shardwise(
     *,
     writes: bool = False,
     check: Callable[..., bool] | None = None,
-    early_return: Callable[..., Any] | None = None,
+    early_return: Function | None = None,
     local_function: Function | None = None,
 ) -> None:
     """Run these functions shard by shard wherever that gives the unsharded result.
@@ -43,7 +43,7 @@ def register_shardwise(
     """
 
     @register(*funcs)
-    def route(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    def route(func: Function, args: Args, kwargs: Kwargs) -> object:
         if early_return is not None and (result := early_return(*args, **kwargs)) is not None:
             return result
         if kwargs.get("out") is not None or (check is not None and not check(*args, **kwargs)):
