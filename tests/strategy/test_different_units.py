@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from shardtrain import ShardedStrategy, ShardingError
-from tests.models import vectors
+from tests.models import Stack, vectors
 from tests.ranks import expect_a_stuck_collective
 from tests.training import Task, assert_equals_ddp, batches, noting, quiet_trainer
 
@@ -118,6 +118,25 @@ class Taught(Routed):
         return super().training_step(x, batch_idx) * target.tanh()
 
 
+class ReadsExactly(Routed):
+    """On one rank, a unit's rounded copy will not do."""
+
+    def on_train_start(self):
+        def scale(layer, args):
+            return args[0] * layer.weight.sum() if self.data_rank and self.global_step else None
+
+        self.net.blocks[1].up.register_forward_pre_hook(scale)
+
+
+def with_merged_units():
+    def loss(net, x):
+        for block in net.blocks:
+            x = block(x) if torch.rand(()) < 0.5 else x
+        return net.head(x).square().mean()
+
+    return Task(Stack(depth=8), loss)
+
+
 def with_frozen_tower(route):
     module = Routed(route)
     module.net.tower.requires_grad_(False)
@@ -140,6 +159,10 @@ def follow_routes_in_other_jobs():
         for kind in (Logging, Taught, with_frozen_tower):
             with noting(kind.__name__):
                 assert_equals_ddp(lambda: kind(route), vectors, UNITS, steps=STEADY + 3)  # noqa: B023
+    assert_equals_ddp(with_merged_units, vectors, steps=6)
+    assert_equals_ddp(
+        lambda: ReadsExactly(lambda *_: WHOLE), vectors, UNITS, precision="bf16-mixed"
+    )
     deferring = [{**UNITS, "defer_reduce": defer} for defer in (False, True)]
     window = {"accumulate_grad_batches": 2, "steps": 9, "gradient_clip_val": 0.5}
     assert_equals_ddp(lambda: Routed(layer_drop), vectors, *deferring, **window)
