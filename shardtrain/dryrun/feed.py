@@ -20,7 +20,7 @@ from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
 from shardtrain.dryrun.job import seed_all, world_of
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh, MeshCoord
-from shardtrain.strategy import internals
+from shardtrain.strategy import internals, packages
 from shardtrain.trees import Tree
 
 DataCoord = tuple[int, int]  # a data rank, and which of its peers: the same on the reference's mesh
@@ -184,7 +184,7 @@ class Feed:
         given = self._shapes[stage]
         combined = copy.copy(_combined(given))
         combined.flattened = [replay(source) for source in self.sources[stage]]
-        return combined if isinstance(given, CombinedLoader) else combined.iterables
+        return combined if packages.is_a(given, CombinedLoader) else combined.iterables
 
     def _open(self, trainer: Trainer, stage: RunningStage, hook: Callable[[], Tree]) -> None:
         mesh, coords = world_of(trainer).mesh, data_coords_of(world_of(trainer))
@@ -223,7 +223,7 @@ class Feed:
 
 
 def _combined(loaders: Tree) -> CombinedLoader:
-    return loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+    return loaders if packages.is_a(loaders, CombinedLoader) else CombinedLoader(loaders)
 
 
 def own_batch(batches: Batches) -> Tree:

@@ -1,7 +1,7 @@
 """Strategies for one process that acts as ranks which nobody has started."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Self
 
 import torch
@@ -16,7 +16,6 @@ from shardtrain.comm.world import World
 from shardtrain.init import deferred_init
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy import internals, packages
 from shardtrain.strategy.ranks import MeshStrategy
 from shardtrain.strategy.strategy import ShardedStrategy
 
@@ -29,9 +28,7 @@ def without_real_groups() -> Iterator[None]:
     def fake_group(ranks: list[int] | None = None, *args: object, **kwargs: object) -> object:
         return new_group(ranks)
 
-    with patched(dist, "new_group", fake_group), ExitStack() as stack:
-        for package in packages.imported():
-            stack.enter_context(internals.prepare_data_barrier.patched(package, nullcontext))
+    with patched(dist, "new_group", fake_group):
         yield
 
 

@@ -7,7 +7,7 @@ import random
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
 from unittest.mock import patch
@@ -23,12 +23,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from shardtrain import generators
 from shardtrain.comm.world import World
+from shardtrain.dryrun.in_process import InProcess
 from shardtrain.dryrun.operators import Kwargs
 from shardtrain.errors import ConfigError
 from shardtrain.patching import patched
 from shardtrain.plan.config import MeshSizes, ShardingConfig
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy import internals
+from shardtrain.strategy import internals, packages
 from shardtrain.strategy.ranks import MeshStrategy
 
 # These write files, draw on the terminal or watch the clock, and change no numbers.
@@ -56,6 +57,8 @@ _QUIET = {
 _LOG_LEVELS = {
     "lightning.pytorch": logging.ERROR,
     "lightning.fabric": logging.ERROR,
+    "pytorch_lightning": logging.ERROR,
+    "lightning_fabric": logging.ERROR,
     "torch._subclasses.fake_tensor": logging.CRITICAL,  # it logs errors that capacity gets around
 }
 
@@ -96,53 +99,64 @@ class Job:
     def module(self) -> LightningModule:
         seed_all(0)
         module = self.make_module()
-        if not isinstance(module, LightningModule):
+        packages.package_of(module)  # refuses another release
+        if not packages.is_a(module, LightningModule):
             raise ConfigError(
                 f"make_module: returned a {type(module).__name__}. Give a function that builds"
-                " a LightningModule of lightning.pytorch."
+                " a LightningModule."
             )
         return module
 
     @contextmanager
     def trainer(
-        self, strategy: Strategy, ranks: int, first: Sequence[Callback] = (), **changes: object
+        self,
+        module: LightningModule,
+        strategy: Strategy,
+        ranks: int,
+        first: Sequence[Callback] = (),
+        **changes: object,
     ) -> Iterator[Trainer]:
         """On the CPU, with one validation batch at the end, and `first` before all callbacks."""
         args: Kwargs = self.make_trainer_args() | changes
         args |= _QUIET | {"devices": ranks, "callbacks": [*first, *_kept(args.get("callbacks"))]}
         if not args.get("barebones") and args.get("logger") is not False:
-            args["logger"] = DummyLogger()
+            args["logger"] = packages.matching(DummyLogger, module)()
         if args.get("limit_val_batches") != 0:
             args["limit_val_batches"] = 1
         if args.get("check_val_every_n_epoch"):
             args["check_val_every_n_epoch"] = 1
-        _settle_plugins(args, replace_precision="precision" in changes)
+        _settle_plugins(args, module, replace_precision="precision" in changes)
+        misconfigured = packages.matching(MisconfigurationException, module)
         with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as folder:
             args |= {"strategy": strategy, "default_root_dir": folder}
             try:
-                trainer = Trainer(**args)
-            except (MisconfigurationException, ValueError, TypeError) as error:
+                trainer = packages.matching(Trainer, module)(**args)
+            except (misconfigured, ValueError, TypeError) as error:
                 raise ConfigError(f"trainer: {error}") from None
             _leave_out_model_callbacks(trainer)
-            yield trainer
+            # Lightning's would wait for ranks that do not exist.
+            no_barrier = internals.prepare_data_barrier.patched(trainer, nullcontext)
+            with no_barrier if isinstance(strategy, InProcess) else nullcontext():
+                yield trainer
 
 
 def _kept(given: object) -> list[Callback]:
-    return [callback for callback in _listed(given) if not isinstance(callback, _LEFT_OUT)]
+    return [one for one in _listed(given) if not isinstance(one, packages.either(*_LEFT_OUT))]
 
 
 def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _settle_plugins(args: Kwargs, replace_precision: bool) -> None:
+def _settle_plugins(args: Kwargs, module: LightningModule, replace_precision: bool) -> None:
     """Only precision plugins change numbers. Lightning would turn 16-mixed into bf16 on a CPU."""
     plugins = [] if replace_precision else _listed(args.get("plugins"))
-    args["plugins"] = [plugin for plugin in plugins if isinstance(plugin, Precision)]
+    args["plugins"] = packages.instances(plugins, Precision)
     if str(args.get("precision")) in ("16", "16-mixed") and not args["plugins"]:
         # A low first scale, or the few steps that run would all be skipped.
         scaler = torch.amp.GradScaler("cpu", init_scale=128.0)
-        args |= {"precision": None, "plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}
+        plugin = packages.matching(MixedPrecision, module)("16-mixed", "cpu", scaler)
+        args |= {"precision": None, "plugins": [plugin]}
 
 
 def _leave_out_model_callbacks(trainer: Trainer) -> None:
@@ -159,7 +173,7 @@ def _leave_out_model_callbacks(trainer: Trainer) -> None:
 def fresh_trainer_args(args: Kwargs) -> Kwargs:
     """Callbacks and plugins keep state, and the user may go on to train with them."""
     kept = _kept(args.get("callbacks"))
-    plugins = [p for p in _listed(args.get("plugins")) if isinstance(p, Precision)]
+    plugins = packages.instances(_listed(args.get("plugins")), Precision)
     return args | {"callbacks": list(map(_copied, kept)), "plugins": list(map(_copied, plugins))}
 
 

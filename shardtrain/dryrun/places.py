@@ -26,6 +26,8 @@ _OWNERS = {
     Path(torchmetrics.__file__).parent: "lightning",
     Path(lightning_utilities.__file__).parent: "lightning",
     Path(lightning.__file__).parent: "lightning",
+    Path(lightning.__file__).parents[1] / "pytorch_lightning": "lightning",
+    Path(lightning.__file__).parents[1] / "lightning_fabric": "lightning",
     Path(sysconfig.get_path("purelib")): "user",  # before the standard library, which may hold it
     Path(sysconfig.get_path("stdlib")): "torch",
 }

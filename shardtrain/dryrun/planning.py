@@ -19,6 +19,7 @@ from shardtrain.init import deferred_init
 from shardtrain.plan import summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
+from shardtrain.strategy import packages
 from shardtrain.strategy.strategy import AUTOCAST_DTYPES
 from shardtrain.trees import Tree, mapped
 
@@ -69,8 +70,9 @@ def plan_of(job: Job) -> tuple[LightningModule, Plan]:
     elementwise_classes(job.config.options.elementwise_optimizers)
     module = weightless_module(job)
     strategy = _Planning(job.pinned_config, **job.strategy_args).in_world(None)
-    built_later = any(is_overridden(hook, module) for hook in ("setup", "configure_model"))
-    with job.trainer(strategy, job.mesh.size(), callbacks=[]) as trainer, suppress(Stop):
+    base = packages.matching(LightningModule, module)
+    built_later = any(is_overridden(hook, module, base) for hook in ("setup", "configure_model"))
+    with job.trainer(module, strategy, job.mesh.size(), callbacks=[]) as trainer, suppress(Stop):
         strategy.defer_setup_hook(module)
         trainer.fit(module, **job.make_data() if built_later else {})
     return module, strategy.found

@@ -25,6 +25,7 @@ from shardtrain.errors import ConfigError
 from shardtrain.init import is_deferred
 from shardtrain.plan import values
 from shardtrain.plan.config import load_config
+from shardtrain.strategy.packages import is_a
 
 _NOT_ASKED_FOR = {
     "capacity": "Memory: the capacity stage was not asked for.",
@@ -51,7 +52,7 @@ def dry_run(
     Returns a report with `ok`, `problems`, `unchecked` and `to_dict()`. Faults of the job are
     listed there, and never raised. `check` takes the keys of the config's `check`.
     """
-    if isinstance(train_dataloaders, LightningDataModule):
+    if is_a(train_dataloaders, LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders
     loaders = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders}
 
@@ -90,8 +91,8 @@ class _Unshared:
         self._prebuilt: bool | None = None
 
     def __call__(self) -> LightningModule:
-        module = self._make if isinstance(self._make, LightningModule) else self._make()
-        if self._prebuilt is None and isinstance(module, LightningModule):
+        module = self._make if is_a(self._make, LightningModule) else self._make()
+        if self._prebuilt is None and is_a(module, LightningModule):
             # The first call is inside `deferred_init`, where no new weight has values.
             self._prebuilt = not all(is_deferred(p) or p.is_meta for p in module.parameters())
         if not self._prebuilt:

@@ -110,7 +110,7 @@ def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
         strategy.defer_setup_hook(module)
         if job.on_cuda:
             entered.enter_context(cuda_kernels())
-        with job.trainer(strategy, job.mesh.size(), [attempt.meter], **changes) as trainer:
+        with job.trainer(module, strategy, job.mesh.size(), [attempt.meter], **changes) as trainer:
             try:
                 trainer.fit(module, **job.make_data())
             except ShardingError:

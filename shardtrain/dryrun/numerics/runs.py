@@ -111,7 +111,9 @@ class Runner(ABC):
         with ranks.building():
             module, data = job.module(), job.make_data()
             first = [LambdaCallback(on_fit_start=attach), *first]
-            with job.trainer(ranks.new_strategy(), ranks.count, first, **changes) as trainer:
+            with job.trainer(
+                module, ranks.new_strategy(), ranks.count, first, **changes
+            ) as trainer:
                 yield trainer, module, data
 
     def _resume(self, job: Job, ranks: Ranks, trainer: Trainer, trip: RoundTrip) -> None:
