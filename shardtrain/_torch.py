@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._functorch import pyfunctorch
+from torch.autograd.graph import Node
 from torch.distributed import _local_tensor
 from torch.distributed._local_tensor import LocalTensor as LocalTensor
 from torch.distributed._local_tensor import LocalTensorMode as LocalTensorMode
@@ -25,7 +26,7 @@ from torch.distributed._shard.sharded_tensor.api import _CUSTOM_SHARDED_OPS
 from torch.distributed._shard.sharding_spec.api import _CUSTOM_SHARDING_SPEC_OPS
 from torch.distributed._shard.sharding_spec.api import ShardingSpec as ShardingSpec
 from torch.distributed.checkpoint import filesystem
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # The names without "single" warn from 2.13 on, and those with it are missing in 2.11.
@@ -52,7 +53,6 @@ flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 will_run = torch._C._will_engine_execute_node
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 trunc_normal = torch.nn.init._no_grad_trunc_normal_
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def ops_of_spec(spec: type) -> dict[Function, Function]:
@@ -94,7 +94,7 @@ def is_transformed(tensor: Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def order_of(node: Any) -> int:
+def order_of(node: Node) -> int:
     """Autograd nodes of one thread are numbered as they are made."""
     return int(node._sequence_nr())
 
@@ -191,7 +191,7 @@ def tensors_by_rank(tensor: LocalTensor) -> list[Tensor]:
     return [tensor._local_tensors[rank] for rank in range(len(tensor._local_tensors))]
 
 
-def random_states_by_rank(mode: LocalTensorMode) -> dict[int, Any]:
+def random_states_by_rank(mode: LocalTensorMode) -> dict[int, tuple[Tensor, dict[int, Tensor]]]:
     return mode._per_rank_rng_states
 
 
@@ -335,7 +335,7 @@ def local_all_reduce(*args: Any) -> Any:
     return _local_tensor._c10d._local_all_reduce_(*args)
 
 
-def groups_like(group: torch.ScriptObject) -> list[list[int]]:
+def groups_like(group: Any) -> list[list[int]]:
     """The sets of simulated ranks that run a collective on this group side by side."""
     ranks, offsets, *_ = _local_tensor._c10d._prepare_collective_groups(group)
     return [[offset + rank for rank in ranks] for offset in offsets]

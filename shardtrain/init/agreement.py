@@ -8,8 +8,8 @@ from torch import Tensor
 from shardtrain.comm.world import World
 from shardtrain.init.constants import Constant
 from shardtrain.init.history import OPERANDS, Step, Storage, View, steps_behind
-from shardtrain.init.replay import plainly
-from shardtrain.init.tensor import waits
+from shardtrain.init.replay import eagerly
+from shardtrain.init.tensor import is_pending
 from shardtrain.trees import mapped
 
 
@@ -19,7 +19,7 @@ def adopt_first_ranks_draws(tensors: Sequence[Tensor], world: World) -> list[boo
     The others are not deferred, or were made from values that differ between ranks, such as
     NumPy's random numbers. Rank 0 has to send those.
     """
-    with plainly():
+    with eagerly():
         histories = [_history(tensor) for tensor in tensors]
     ours = [(digest, [step.draw for step in steps]) for digest, steps in histories]
     firsts = world.broadcast_object(ours, "sharing the seeds of deferred weights")
@@ -33,7 +33,7 @@ def adopt_first_ranks_draws(tensors: Sequence[Tensor], world: World) -> list[boo
 
 def _history(tensor: Tensor) -> tuple[bytes | None, list[Step]]:
     """The steps behind a tensor, and a digest of all in them but their random numbers."""
-    if not waits(tensor):
+    if not is_pending(tensor):
         return None, []
     numbers: dict[Storage, int] = {}
 

@@ -44,7 +44,7 @@ class Storage:
     meta: torch.UntypedStorage
     device: torch.device  # where an ordinary build would have put it
     recorder: Recorder
-    born_in_context: bool
+    made_in_block: bool
     is_weight: bool = False
     writes: list["Step"] = field(default_factory=list, repr=False)
     real: torch.UntypedStorage | None = field(default=None, repr=False)  # once it has to exist

@@ -12,8 +12,8 @@ from shardtrain.errors import ShardingError
 from shardtrain.init.constants import Constant
 from shardtrain.init.draws import Draw, Draws, as_first_rank
 from shardtrain.init.history import Arguments, Keywords, Recorder, Step, Storage, View
-from shardtrain.init.replay import plainly, show_bytes
-from shardtrain.init.tensor import CPU, DeferredTensor, materialize, waits
+from shardtrain.init.replay import copy_mapped_bytes, eagerly
+from shardtrain.init.tensor import CPU, DeferredTensor, is_pending, materialize
 from shardtrain.trees import Tree, leaves, mapped
 
 aten = torch.ops.aten
@@ -47,7 +47,9 @@ def record(
     context: Recorder | None,
 ) -> object:
     """Record an operation whose results on meta tensors are `metas`; return deferred ones."""
-    inputs = [tensor.place.storage for tensor in leaves((args, kwargs), Tensor) if waits(tensor)]
+    inputs = [
+        tensor.place.storage for tensor in leaves((args, kwargs), Tensor) if is_pending(tensor)
+    ]
     recorder = context or inputs[0].recorder
     device = _result_device(args, kwargs)
     known = {id(storage.meta): storage for storage in inputs}
@@ -90,10 +92,10 @@ def _trunc_normal(
 ) -> Tensor:
     """As one step: it loops until it likes the values, so its inside would compute each weight."""
     fill: Callable[..., Tensor] = _torch.trunc_normal
-    if not waits(tensor):
+    if not is_pending(tensor):
         return fill(tensor, *numbers, generator=generator)
     place = tensor.place
-    with plainly(), as_first_rank():
+    with eagerly(), as_first_rank():
         draw = _draw(place.storage.recorder.draws, tensor.numel(), generator)
         if isinstance(draw, bytes):
             fill(_scratch(tensor, CPU), *numbers, generator=generator)
@@ -107,7 +109,7 @@ def record_file(raw: Tensor, file: str, context: Recorder) -> DeferredTensor:
     """The bytes of a mapped file, deferred so that casts and writes cost no memory either."""
     meta = meta_of(raw)
     place = View.like(meta, Storage(meta.untyped_storage(), CPU, context, True))
-    _append(Step(func=show_bytes, args=(Constant(raw, file=file),), results=[place]), [])
+    _append(Step(func=copy_mapped_bytes, args=(Constant(raw, file=file),), results=[place]), [])
     return DeferredTensor(place)
 
 
@@ -120,7 +122,7 @@ def place_of(tensor: Tensor, recorder: Recorder) -> View:
             "A deferred tensor's .data was set to a meta tensor, which has no values. "
             'Inside deferred_init(), build the model without device="meta".'
         )
-    with plainly():
+    with eagerly():
         meta = torch.empty_like(tensor, device=META)
         place = View.like(meta, Storage(meta.untyped_storage(), tensor.device, recorder, False))
         _append(Step(func=aten.clone.default, args=(Constant(tensor),), results=[place]), [])
@@ -149,11 +151,11 @@ def _step(
     if torch.Tag.nondeterministic_seeded in func.tags:
         draw = _draw(draws, numel, (args, kwargs))
         if isinstance(draw, bytes):
-            _rehearse(func, args, kwargs)
+            _advance_generator(func, args, kwargs)
         args, kwargs = mapped((args, kwargs), torch.Generator, lambda _: None)
     overwrites = kind in FILLS and args[0].place.fills_storage
     read = leaves((args[1:] if overwrites else args, kwargs), Tensor)
-    reads = [tensor.place.storage for tensor in read if waits(tensor)]
+    reads = [tensor.place.storage for tensor in read if is_pending(tensor)]
     args, kwargs = mapped((args, kwargs), Tensor, _kept)
     return Step(func=func, args=args, kwargs=kwargs, reads=reads, results=created, draw=draw)
 
@@ -164,7 +166,7 @@ def _append(step: Step, changed: list[Storage]) -> None:
 
 
 def _kept(tensor: Tensor) -> View | Constant | Tensor:
-    if waits(tensor):
+    if is_pending(tensor):
         return tensor.place
     return tensor if tensor.is_meta else Constant(_value(tensor))
 
@@ -173,7 +175,7 @@ def _draw(draws: Draws, numel: int, arguments: Tree) -> Draw:
     return draws.next(numel, next(leaves(arguments, torch.Generator), torch.default_generator))
 
 
-def _rehearse(func: Operator, args: Arguments, kwargs: Keywords) -> None:
+def _advance_generator(func: Operator, args: Arguments, kwargs: Keywords) -> None:
     """Move the generator on as the operation would, and drop the result."""
     first = (_scratch(args[0], CPU),) if func.overloadpacket in FILLS else ()
     rest, kwargs = mapped((args[len(first) :], kwargs), Tensor, _value)

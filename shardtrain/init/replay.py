@@ -20,7 +20,7 @@ _SOURCE_ARGUMENT = {aten.copy_.default: 1, aten._to_copy.default: 0, aten.clone.
 
 
 @contextmanager
-def plainly() -> Iterator[None]:
+def eagerly() -> Iterator[None]:
     """Out of reach of whatever the caller is inside: recording, simulation, a default device."""
     with without_modes(), torch.no_grad():
         yield
@@ -49,7 +49,7 @@ def stored_value(view: View) -> tuple[Tensor, list[torch.dtype]] | None:
     casts: list[torch.dtype] = []
     time = now()
     while view.storage.real is None and (step := last_write(view.storage, time)):
-        if step.func is show_bytes:
+        if step.func is copy_mapped_bytes:
             return view.over(step.args[0].value.untyped_storage()), casts
         if step.func not in _SOURCE_ARGUMENT or view != (step.results[0] or step.args[0]):
             break
@@ -63,7 +63,7 @@ def stored_value(view: View) -> tuple[Tensor, list[torch.dtype]] | None:
     return None
 
 
-def show_bytes(raw: Tensor) -> Tensor:
+def copy_mapped_bytes(raw: Tensor) -> Tensor:
     """The step that gives a storage the bytes of a mapped file."""
     return raw.clone()
 

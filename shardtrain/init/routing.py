@@ -11,8 +11,8 @@ from shardtrain.init.constants import mapped_file
 from shardtrain.init.draws import as_first_rank
 from shardtrain.init.history import Arguments, Keywords, Recorder, Storage, View
 from shardtrain.init.recording import FILLS, LIKES, META, meta_of, record, record_file
-from shardtrain.init.replay import plainly
-from shardtrain.init.tensor import DeferredTensor, materialize, waits
+from shardtrain.init.replay import eagerly
+from shardtrain.init.tensor import DeferredTensor, is_pending, materialize
 from shardtrain.trees import Tree, leaves, mapped
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder |
         _prepare_use(list(leaves(tensors, DeferredTensor)))
     if func.namespace == "aten" and all(_is_plain(tensor) for tensor in tensors):
         random = torch.Tag.nondeterministic_seeded in func.tags
-        with plainly(), as_first_rank() if random else nullcontext():
+        with eagerly(), as_first_rank() if random else nullcontext():
             result = _try_recording(func, args, kwargs, tensors, context)
             if result is not NotImplemented:
                 return result
@@ -44,9 +44,9 @@ def _prepare_use(deferred: list[DeferredTensor]) -> None:
     """After the block only weights wait: masks, tables and datasets become real when first used."""
     for tensor in deferred:
         storage = tensor.place.storage
-        if storage.born_in_context and not storage.is_weight and tensor.grad_fn is None:
+        if storage.made_in_block and not storage.is_weight and tensor.grad_fn is None:
             tensor.realize()
-    if in_backward() and any(waits(tensor) for tensor in deferred):
+    if in_backward() and any(is_pending(tensor) for tensor in deferred):
         raise ShardingError(
             "A backward pass reached a weight that was built under deferred_init() and never "
             "filled in. Train this model with ShardedStrategy, as a part of the LightningModule, "
@@ -61,9 +61,9 @@ def _try_recording(
     tensors: list[Tensor],
     context: Recorder | None,
 ) -> Tree:
-    waiting = any(waits(tensor) for tensor in tensors)
+    pending = any(is_pending(tensor) for tensor in tensors)
     to_meta = kwargs.get("device") == META
-    if not waiting:
+    if not pending:
         if context is None or to_meta:
             return NotImplemented
         if func is aten.view.dtype and (file := _file_of_raw_bytes(args[0])):
@@ -71,17 +71,17 @@ def _try_recording(
         if not _creates(func, tensors, kwargs):
             return NotImplemented
     written = list(leaves(written_arguments(func, args, kwargs), Tensor))
-    changed = [tensor for tensor in written if waits(tensor)]
-    if waiting and (to_meta or any(tensor.is_meta for tensor in tensors)):
+    changed = [tensor for tensor in written if is_pending(tensor)]
+    if pending and (to_meta or any(tensor.is_meta for tensor in tensors)):
         return NotImplemented if changed else _on_meta(func, args, kwargs)
-    if len(changed) < len(written) or (func.is_view and not waits(args[0])):
+    if len(changed) < len(written) or (func.is_view and not is_pending(args[0])):
         return NotImplemented
     try:
         metas = _on_meta(func, args, kwargs)
     except (RuntimeError, TypeError):
         return NotImplemented  # it needs values, or is a mistake that the real one will report
     results = list(leaves(metas, Tensor))
-    if not (results or written) or not all(_can_wait(meta, waiting) for meta in results):
+    if not (results or written) or not all(_can_defer(meta, pending) for meta in results):
         return NotImplemented
     return record(func, args, kwargs, metas=metas, written=changed, context=context)
 
@@ -104,7 +104,7 @@ def _creates(func: Operator, tensors: list[Tensor], kwargs: Keywords) -> bool:
     return func.overloadpacket in LIKES and tensors[0].is_meta and kwargs.get("device") is not None
 
 
-def _can_wait(meta: Tensor, from_deferred: bool) -> bool:
+def _can_defer(meta: Tensor, from_deferred: bool) -> bool:
     # Torch makes empty and scalar tensors to point them at real memory, and they cost nothing.
     worthwhile = from_deferred or (meta.ndim > 0 and meta.numel() > 0)
     return worthwhile and _is_plain(meta) and not (meta.is_conj() or meta.is_neg())
@@ -130,7 +130,7 @@ def _run(func: Operator, args: Arguments, kwargs: Keywords) -> Tree:
     stand_ins: dict[int, tuple[Tensor, DeferredTensor]] = {}
 
     def real(tensor: DeferredTensor) -> Tensor:
-        if waits(tensor) and not (aliases or unknown or id(tensor) in written):
+        if is_pending(tensor) and not (aliases or unknown or id(tensor) in written):
             return materialize(tensor, tensor.device)
         value = tensor.realize()
         if id(tensor) in written:
@@ -149,8 +149,6 @@ def _follow(tensor: DeferredTensor, value: Tensor) -> None:
     storage, memory = tensor.place.storage, value.untyped_storage()
     if memory is not storage.real:
         meta = torch.UntypedStorage(memory.nbytes(), device=META)
-        storage = Storage(
-            meta, value.device, storage.recorder, storage.born_in_context, real=memory
-        )
+        storage = Storage(meta, value.device, storage.recorder, storage.made_in_block, real=memory)
     if (place := View.like(value, storage)) != tensor.place:
         tensor.move_to(place)

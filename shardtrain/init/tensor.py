@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardtrain._torch import Operator, no_torch_function_override, wrapper_tensor
 from shardtrain.init.history import Arguments, Keywords, View
-from shardtrain.init.replay import contents, plainly, stored_value
+from shardtrain.init.replay import contents, eagerly, stored_value
 from shardtrain.trees import leaves
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ class DeferredTensor(Tensor):
 
     def realize(self) -> Tensor:
         """Give the storage real memory for good, and return the plain tensor that shares it."""
-        with plainly():
+        with eagerly():
             storage = self.place.storage
             if storage.real is None:
                 raw = torch.empty(0, dtype=torch.uint8).set_(contents(storage))
@@ -101,7 +101,7 @@ class DeferredTensor(Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | Arguments:
         value = materialize(self).requires_grad_(self.requires_grad)
-        with plainly():
+        with eagerly():
             plain = torch.nn.Parameter(value, self.requires_grad) if self._parameter else value
             return plain.__reduce_ex__(protocol)
 
@@ -115,7 +115,7 @@ class DeferredTensor(Tensor):
 def _on_real_memory(name: str) -> Callable[..., object]:
     def method(self: DeferredTensor, *args: object, **kwargs: object) -> object:
         real = self.realize()
-        with plainly():
+        with eagerly():
             return getattr(real, name)(*args, **kwargs)
 
     return method
@@ -130,19 +130,19 @@ def is_deferred(tensor: Tensor) -> bool:
     return isinstance(tensor, DeferredTensor)
 
 
-def waits(tensor: Tensor) -> TypeGuard[DeferredTensor]:
+def is_pending(tensor: Tensor) -> TypeGuard[DeferredTensor]:
     """True for a deferred tensor that has not been given real memory."""
     return isinstance(tensor, DeferredTensor) and tensor.place.storage.real is None
 
 
 def reader(tensor: Tensor) -> Callable[[tuple[slice, ...]], Tensor]:
     """Index the tensor's value on the CPU. What lies in a file is read only where it is indexed."""
-    with plainly():
+    with eagerly():
         stored = stored_value(tensor.place) if isinstance(tensor, DeferredTensor) else None
         whole, casts = stored or (materialize(tensor), [])
 
     def read(index: tuple[slice, ...]) -> Tensor:
-        with plainly():
+        with eagerly():
             return reduce(Tensor.to, casts, whole[index])
 
     return read
@@ -153,6 +153,6 @@ def materialize(tensor: Tensor, device: torch.device | str = CPU) -> Tensor:
     if not isinstance(tensor, DeferredTensor):
         return tensor.detach().to(device)
     place = tensor.place
-    with plainly():
+    with eagerly():
         value = place.over(contents(place.storage))
         return value.to(device, copy=place.storage.real is not None or not place.fills_storage)
