@@ -34,7 +34,7 @@ class Failing(Task):
                 if self.how == "syncs":
                     dist.all_reduce(x.detach().sum())
                     x.sum().item()
-                continue
+                x = x * self.net.blocks[3].up.weight.mean()  # a gather that nobody serves
             x = block(x)
         self.log("loss", x.mean().item() if self.reads_loss else x.mean())
         return x.mean()
@@ -48,13 +48,13 @@ def script(rank, port, log, *fault):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=3)
-    trainer = quiet_trainer(ShardedStrategy())
+    trainer, data = quiet_trainer(ShardedStrategy()), batches(vectors, 8)
     try:
-        trainer.fit(Failing(*fault), batches(vectors, 8))
+        trainer.fit(Failing(*fault), data)
     except Exception:
         traceback.print_exc()
         with pytest.raises(ShardingError, match="cannot train again"):
-            trainer.fit(Failing(*fault), batches(vectors, 8))
+            trainer.fit(Failing(*fault), data)
         print("refused to go on", file=sys.stderr)
         atexit._run_exitfuncs()
         sys.exit(1)
@@ -67,8 +67,8 @@ def script(rank, port, log, *fault):
         ("raises", 0, True, "MemoryError: the first cause"),
         ("is killed", 0, False, "Rank 0 is gone"),
         ("is killed", 2, True, "Rank 2 is gone"),
-        ("branches", 1, False, "rank 1: entering net.blocks.2"),
-        ("branches", 1, True, "rank 1: entering net.blocks.2"),
+        ("branches", 1, False, "rank 1: gathering net.blocks.3.up.weight"),
+        ("branches", 1, True, "rank 1: gathering net.blocks.3.up.weight"),
         ("syncs", 2, True, "rank 2 in another one"),
     ],
 )
