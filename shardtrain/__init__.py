@@ -7,12 +7,14 @@ from shardtrain.errors import ShardingError
 from shardtrain.init import deferred_init
 from shardtrain.parallel.data.units import gathered
 from shardtrain.strategy.ema import ShardedEMA
+from shardtrain.strategy.fabric import FabricStrategy
 from shardtrain.strategy.registration import register as _register
 from shardtrain.strategy.strategy import ShardedStrategy
 from shardtrain.tensor.ops.shardwise import replicated
 from shardtrain.tensor.registry import sharded_op
 
 __all__ = [
+    "FabricStrategy",
     "ShardedEMA",
     "ShardedStrategy",
     "ShardingError",

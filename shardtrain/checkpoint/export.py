@@ -21,6 +21,7 @@ from torch import Tensor
 
 from shardtrain import trees
 from shardtrain.checkpoint import format, huggingface, optimizers
+from shardtrain.checkpoint.entries import Entries
 from shardtrain.checkpoint.format import State
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
@@ -150,6 +151,8 @@ def _write_pickle(reader: Reader, weights: State, target: Path, resumable: bool)
         checkpoint[key] = checkpoint[key].__name__  # Lightning makes an AttributeDict for a name
     with _reading(reader, list(_stored_in(checkpoint).values())) as read:
         checkpoint = _filled(checkpoint, read)
+    if entries := Entries.noted_in(reader.header):
+        checkpoint = entries.unpack(checkpoint)
     with _creating(target) as stream:
         torch.save(trees.rebuild(checkpoint, _plain), stream)
     if classes := torch.serialization.get_unsafe_globals_in_checkpoint(target):

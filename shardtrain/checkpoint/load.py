@@ -84,7 +84,7 @@ def is_ordinary(url: str) -> bool:
     return bool(folder.fs.isfile(folder.path))
 
 
-def load_ordinary(url: str, *, trusted: bool = False) -> dict[Any, Any]:
+def load_file(url: str, *, trusted: bool = False) -> Any:
     """A local file is mapped, so that a rank reads only its own part of each weight."""
     file = Folder(url)
     with file.fs.open(file.path, "rb") as stream, _torch.without_modes():
@@ -94,7 +94,11 @@ def load_ordinary(url: str, *, trusted: bool = False) -> dict[Any, Any]:
                 " earlier checkpoint."
             )
         stream.seek(0)
-        checkpoint = pickles.load(file.path if file.is_local else stream, url, trusted=trusted)
+        return pickles.load(file.path if file.is_local else stream, url, trusted=trusted)
+
+
+def load_ordinary(url: str, *, trusted: bool = False) -> dict[Any, Any]:
+    checkpoint = load_file(url, trusted=trusted)
     if not isinstance(checkpoint, dict) or format.WEIGHTS not in checkpoint:
         raise ShardingError(
             f"{url} is not a Lightning checkpoint: it has no {format.WEIGHTS!r}. Load bare weights"

@@ -20,7 +20,7 @@ from shardtrain.plan import summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
 from shardtrain.strategy import packages
-from shardtrain.strategy.strategy import AUTOCAST_DTYPES
+from shardtrain.strategy.ranks import AUTOCAST_DTYPES
 from shardtrain.trees import Tree, mapped
 
 

@@ -1,13 +1,15 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import shardtrain.tensor.ops  # noqa: F401  # registers the operations
+from shardtrain import _torch
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import World
 from shardtrain.engine import pretrained
@@ -26,6 +28,7 @@ from shardtrain.plan.summary import fingerprint
 from shardtrain.tensor import write_check
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
+from shardtrain.trees import Tree
 
 _ATTRIBUTE = "_shardtrain_engine"
 
@@ -140,13 +143,17 @@ class Engine:
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         refuse("pickle", "the module")
 
-    @contextmanager
-    def run(self, *, training: bool) -> Iterator[None]:
-        """Around one fit, test or hand-written loop."""
+    def start_run(self, *, training: bool) -> None:
+        """Before one fit, test or hand-written loop."""
         self.world.begin_run()
         self.scheduler.reducer.start_run()
         self.exchange.participants.append(self.buffers)
         self._buffers_may_differ |= training  # hooks may set them before the first step
+
+    @contextmanager
+    def run(self, *, training: bool) -> Iterator[None]:
+        """A run whose end is known."""
+        self.start_run(training=training)
         try:
             yield
         finally:
@@ -190,6 +197,18 @@ class Engine:
         """Make the loss's backward reach the root unit, whichever weights this rank has used."""
         recorded = self._root.group.recorded
         return loss if recorded is None else recorded.tie(loss)
+
+    def forward(self, call: Callable[[], Tree], name: str) -> Tree:
+        """All of the above for one call of the model, in a loop whose steps and loss are unseen."""
+        training = torch.is_grad_enabled()
+        if not _torch.in_backward():
+            if not self._root.group.pins:  # units are named alike in every model
+                self.world.agree(f"calling {name}")
+            self.share_buffers()
+            self._buffers_may_differ = training and not self._accumulating
+        with self.step(backward_follows=training):
+            output = call()
+        return self.before_backward(output) if training else output
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

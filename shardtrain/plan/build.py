@@ -7,6 +7,7 @@ from math import prod
 import torch
 from torch import nn
 
+from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.layout import Flat, Layout, Placement, Replicated, TensorCut
 from shardtrain.plan.mesh import Mesh
@@ -32,6 +33,7 @@ def make_plan(
     mesh: Mesh,
     *,
     autocast_dtype: torch.dtype | None = None,
+    needs_cut: bool = True,  # False if the tensor axis may be there for another model
 ) -> Plan:
     model = Model(module)
     matches = {r: model.match_parameters(f"{r.key}.match", r.match) for r in config.rules}
@@ -60,7 +62,7 @@ def make_plan(
         w: _parameter(w, placements[w], rules.get(w), splits.get(w), rounded[w])
         for w in model.weights
     }
-    return Plan(
+    plan = Plan(
         mesh=mesh,
         units=tuple(
             UnitPlan(modules=names, parameters=tuple(plans[weight] for weight in weights))
@@ -73,6 +75,18 @@ def make_plan(
         compiled=select_modules(model, "sharding.compile", config.compile, blocks),
         divided=divided,
     )
+    if needs_cut:
+        require_a_cut(plan)
+    return plan
+
+
+def require_a_cut(plan: Plan) -> None:
+    if plan.mesh.tensor > 1 and not any(parameter.layout.cut for parameter in plan.parameters):
+        raise ConfigError(
+            f"sharding.mesh.tensor: is {plan.mesh.tensor}, but no weight has a parallel style that"
+            " cuts it, so tensor ranks would only repeat each other. Add colwise and rowwise rules"
+            " (presets: gpt, llama, gpt2, bert), use a model with a tp_plan, or set it to 1."
+        )
 
 
 def _spec_rules(model: Model, matches: Matches, mesh: Mesh) -> dict[Weight, Rule]:

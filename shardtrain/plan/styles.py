@@ -54,11 +54,7 @@ def plan_styles(
         if claim.parallel.kind not in ("none", "partial") and not _is_bias(model, weight)
     }
     if not layers:
-        raise ConfigError(
-            f"sharding.mesh.tensor: is {tensor}, but no weight has a parallel style that cuts it, "
-            "so tensor ranks would only repeat each other. Add colwise and rowwise rules (presets: "
-            "gpt, llama, gpt2, bert), use a model with a tp_plan, or set it to 1."
-        )
+        return {}, ()
     every_layer = [layer for owners in layers.values() for layer in owners]
     pairings = _checked_pairings(model, every_layer, tensor)
     splits = {weight: _split(owners[0], tensor) for weight, owners in layers.items()}

@@ -1,4 +1,4 @@
-"""Lightning's collectives, over the data ranks: tensor peers saw the same samples."""
+"""Lightning's collectives, over the ranks whose metrics differ: a tensor group counts once."""
 
 from typing import Any, cast
 
@@ -11,10 +11,11 @@ from shardtrain.comm.world import Op, World
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.sharded import Sharded
 
+How = ReduceOp | str | None
 _OPS: dict[str, Op] = {"mean": "sum", "avg": "sum", "sum": "sum", "max": "max", "min": "min"}
 
 
-def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
+def reduce_metric(tensor: Tensor, world: World, how: How) -> Tensor:
     """In place, as in DDP."""
     name = how.lower() if isinstance(how, str) else "sum" if how is None else None
     name = name or next(
@@ -23,34 +24,38 @@ def reduce_over_data(tensor: Tensor, world: World, how: Any) -> Tensor:
     )
     if name not in _OPS:
         raise ShardingError(f"Cannot reduce by {name!r}. Use one of: {', '.join(_OPS)}.")
-    value = tensor.detach()[...].to(world.device, copy=True, memory_format=torch.contiguous_format)
+    value = _copy_for(world, tensor.detach()[...])
     tag = Synced(f"reducing a value ({name}, {value.dtype}, {list(value.shape)}), as in self.log")
-    value = world.all_reduce(value, "data", tag, _OPS[name]).wait()
+    value = world.all_reduce(value, "metric", tag, _OPS[name]).wait()
     if name in ("mean", "avg"):
-        value = value / world.mesh.size("data")
+        value = value / world.mesh.size("metric")
     with torch.no_grad():
         return tensor.copy_(value)
 
 
-def gather_over_data(tensor: Tensor, world: World, sync_grads: bool) -> Tensor:
+def gather_metric(tensor: Tensor, world: World, sync_grads: bool) -> Tensor:
     if isinstance(tensor, Sharded):
         tensor = tensor[...]
     return cast(Tensor, _AllGather.apply(tensor if sync_grads else tensor.detach(), world))
 
 
+def _copy_for(world: World, tensor: Tensor) -> Tensor:
+    return tensor.to(world.device, copy=True, memory_format=torch.contiguous_format)
+
+
 class _AllGather(torch.autograd.Function):
+    """Forward: every rank's tensor, stacked. Backward: the sum of their gradients of this one's."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
         ctx.world, ctx.device = world, tensor.device
         ctx.tag = Synced(f"self.all_gather of {tensor.dtype} {list(tensor.shape)}")
-        flat = tensor.to(world.device, copy=True, memory_format=torch.contiguous_format).view(-1)
-        joined = world.all_gather(flat, "data", ctx.tag).wait()
-        return joined.view(world.mesh.size("data"), *tensor.shape).to(tensor.device, copy=True)
+        flat = _copy_for(world, tensor).view(-1)
+        joined = world.all_gather(flat, "metric", ctx.tag).wait()
+        return joined.view(world.mesh.size("metric"), *tensor.shape).to(tensor.device, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        flat = gradient.to(ctx.world.device, copy=True, memory_format=torch.contiguous_format).view(
-            -1
-        )
-        part = ctx.world.reduce_scatter(flat, "data", f"the backward of {ctx.tag}").wait()
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        flat = _copy_for(ctx.world, gradient).view(-1)
+        part = ctx.world.reduce_scatter(flat, "metric", f"the backward of {ctx.tag}").wait()
         return part.view(gradient.shape[1:]).to(ctx.device), None

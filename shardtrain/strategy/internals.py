@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,16 +11,11 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from lightning.fabric.strategies.strategy import _apply_filter as apply_filter
-from lightning.fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl
 from lightning.fabric.utilities.data import _set_sampler_epoch as set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.distributed import _init_dist_connection as init_dist_connection
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_out_threads
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as sync_ddp_if_available
-from lightning.fabric.utilities.load import _move_state_into as move_state_into
-from lightning.fabric.wrappers import _FabricModule as FabricModule
-from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
-from lightning.fabric.wrappers import _unwrap_objects as unwrap_objects
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging, weight_averaging
 from lightning.pytorch.core import saving
@@ -70,6 +66,39 @@ class Method(Attribute[Callable[..., T]]):
 
     def __call__(self, instance: object, *args: object) -> T:
         return self.get(instance)(*args)
+
+
+class LauncherHook(ABC):
+    """Lightning asks a strategy for its launcher by a private name. This gives it a public one."""
+
+    @abstractmethod
+    def make_launcher(self) -> Any: ...
+
+    def _configure_launcher(self) -> None:
+        self._launcher = self.make_launcher()
+
+
+class FabricHooks(LauncherHook):
+    """Likewise, for what only Fabric sets and calls."""
+
+    num_nodes: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._backward_sync_control: Any = self
+
+    @abstractmethod
+    def set_world_ranks(self) -> None: ...
+
+    @abstractmethod
+    def no_backward_sync(
+        self, module: nn.Module, enabled: bool
+    ) -> AbstractContextManager[None]: ...
+
+    def _set_world_ranks(self) -> None:
+        self.set_world_ranks()
+
+    _num_nodes = property(fset=lambda self, count: setattr(self, "num_nodes", count))
 
 
 # The loops

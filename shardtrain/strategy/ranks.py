@@ -1,11 +1,16 @@
-"""The part of the strategy that starts ranks and lets Lightning talk between them."""
+"""The part of a strategy that starts ranks and lets Lightning talk between them."""
 
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.rank_zero import rank_zero_only as fabric_rank_zero_only
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
@@ -19,14 +24,41 @@ from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy import launcher, packages
-from shardtrain.strategy.collectives import gather_over_data, reduce_over_data
+from shardtrain.strategy import internals, launcher, packages
+from shardtrain.strategy.collectives import How, gather_metric, reduce_metric
 
 T = TypeVar("T")
+Group = dist.ProcessGroup | None
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+before_leaving: dict[object, Callable[[], None]] = {}  # at exit, while the ranks are still in touch
+
+if TYPE_CHECKING:
+
+    class _EitherParallelStrategy:
+        """What the Trainer's and Fabric's have in common."""
+
+        cluster_environment: ClusterEnvironment | None
+        parallel_devices: list[torch.device] | None
+
+        @property
+        def global_rank(self) -> int: ...
+        @property
+        def local_rank(self) -> int: ...
+        @property
+        def node_rank(self) -> int: ...
+        @property
+        def world_size(self) -> int: ...
+        @property
+        def is_global_zero(self) -> bool: ...
+        def setup_environment(self) -> None: ...
+        def all_gather(self, tensor: Tensor, group: Group, sync_grads: bool) -> Tensor: ...
+
+else:
+    _EitherParallelStrategy = object
 
 
-class MeshStrategy(ParallelStrategy):
-    is_distributed = True  # without it, Lightning silently leaves out the sampler and `sync_dist`
+class MeshRanks(_EitherParallelStrategy):
+    """Owns the config and the world. It goes ahead of either ParallelStrategy among the bases."""
 
     def __init__(
         self, config: ShardingConfig, timeout: timedelta | float, backend: str | None
@@ -41,7 +73,7 @@ class MeshStrategy(ParallelStrategy):
 
     @property
     def world(self) -> World:
-        assert self._world is not None, "the Trainer has not started"
+        assert self._world is not None, "the ranks have not been launched"
         return self._world
 
     @property
@@ -55,13 +87,11 @@ class MeshStrategy(ParallelStrategy):
         return len(self.parallel_devices or ())
 
     @property
-    @override
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
         return self.parallel_devices[self.local_rank]
 
     @property
-    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         mesh = self.mesh
         return {
@@ -78,19 +108,13 @@ class MeshStrategy(ParallelStrategy):
         for holder in (rank_zero_only, fabric_rank_zero_only):
             vars(holder)["rank"] = self.global_rank
 
-    @override
-    def connect(self, model: LightningModule) -> None:
-        packages.adapt(self, model)
-        super().connect(model)
-
-    @override
-    def _configure_launcher(self) -> None:
+    def _script_launcher(self) -> launcher.Launcher | None:
+        """None if there are no other ranks to start."""
         assert self.cluster_environment is not None
         _ = self.mesh  # refuse a wrong one before any process is started
-        if not self.cluster_environment.creates_processes_externally and self.world_size > 1:
-            self._launcher = launcher.Launcher(
-                self.cluster_environment, self.num_processes, self.num_nodes
-            )
+        if self.cluster_environment.creates_processes_externally or self.world_size == 1:
+            return None
+        return launcher.Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:
@@ -99,6 +123,8 @@ class MeshStrategy(ParallelStrategy):
         self._world = self._join_world()
         self._world.guard(True)
         launcher.joined()
+        atexit.unregister(_leave)
+        atexit.register(_leave)  # anew, to run ahead of the handler that closes the worlds
 
     def _join_world(self) -> World:
         assert self.cluster_environment is not None
@@ -128,41 +154,62 @@ class MeshStrategy(ParallelStrategy):
         network.choose_interface(None if is_one_node else cluster.main_address)
         try:
             # With `device_id`, each of the many subgroups would be a collective of all ranks.
-            _init_dist_connection(cluster, backend, timeout=self._timeout + GROUP_MARGIN)
+            internals.init_dist_connection(cluster, backend, timeout=self._timeout + GROUP_MARGIN)
         except RuntimeError as error:
             if "gloo" not in str(error).lower():
                 raise
             raise ConfigError(f"The ranks cannot connect: {error}\n{network.advice()}") from None
 
-    @override
     def barrier(self, name: str | None = None) -> None:
         if self._world is not None:
             self._world.barrier(f"a barrier ({name})" if name else "a barrier")
 
-    @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         return obj if self._world is None else self._world.broadcast_object(obj, "a broadcast", src)
 
-    @override
-    def reduce(self, tensor: Tensor | Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: Any, group: Group = None, reduce_op: How = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._world is None:
             return tensor
         if group not in (None, dist.group.WORLD):
-            return _sync_ddp_if_available(tensor, group, reduce_op)
-        return reduce_over_data(tensor, self._world, reduce_op)
+            return internals.sync_ddp_if_available(tensor, group, reduce_op)
+        return reduce_metric(tensor, self._world, reduce_op)
 
     @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: Group = None, sync_grads: bool = False) -> Tensor:
         if self._world is None or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
-        return gather_over_data(tensor, self._world, sync_grads)
+        return gather_metric(tensor, self._world, sync_grads)
 
-    @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._world is None:
             return decision
         (dissent,) = self._world.any_rank([bool(decision) != all], "agreeing on a decision")
         return dissent != all
+
+
+class MeshStrategy(MeshRanks, internals.LauncherHook, ParallelStrategy):
+    """The ranks of a Trainer, from either of Lightning's packages."""
+
+    is_distributed = True  # without it, Lightning silently leaves out the sampler and `sync_dist`
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        packages.adapt(self, model)
+        super().connect(model)
+
+    @override
+    def make_launcher(self) -> launcher.Launcher | None:
+        return self._script_launcher()
+
+
+def _leave() -> None:
+    try:
+        for call in list(before_leaving.values()):
+            call()
+    except Exception:  # Python would print it, and report success
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def _as_timedelta(timeout: timedelta | float) -> timedelta:

@@ -39,10 +39,9 @@ from shardtrain.strategy import (
 from shardtrain.strategy.batch_sync import BatchSync, seed_workers_by_data_rank
 from shardtrain.strategy.checkpointer import Checkpointer
 from shardtrain.strategy.internals import Checkpoint
-from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.strategy.ranks import AUTOCAST_DTYPES, MeshStrategy
 
 Path = str | os.PathLike[str]
-AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _UNVERIFIED = (
     "Only numbers can verify `parallel` rules: check them with dry_run=true or shardtrain.dry_run."
 )
@@ -241,7 +240,7 @@ class ShardedStrategy(MeshStrategy):
 
     @override
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
-        self._checkpointer.check_on_saving()
+        self._checkpointer.saver.check()
 
     @override
     def on_train_end(self) -> None:
@@ -286,7 +285,7 @@ class ShardedStrategy(MeshStrategy):
 
     def finish_saving(self) -> None:
         """Wait until every checkpoint is on the disk. Every rank must call this."""
-        self._checkpointer.finish_saving()
+        self._checkpointer.saver.finish()
 
     def pending_checkpoints(self) -> Mapping[str, bool]:
         """For each path that is yet to be written or removed, whether it will then exist."""

@@ -157,7 +157,9 @@ class Ahead(Job):
         if self.global_step == 1:
             self.gate = threading.Event()
             self.trainer.save_checkpoint(self.folder / "first.ckpt")
-            self.trainer.strategy._checkpointer._background.submit(lambda ranks: self.gate.wait(60))
+            self.trainer.strategy._checkpointer.saver.background.submit(
+                lambda ranks: self.gate.wait(60)
+            )
             self.trainer.save_checkpoint(self.folder / "held.ckpt")
         if self.global_step == 3:
             assert not (self.folder / "held.ckpt").exists()
