@@ -153,4 +153,4 @@ average_model = Attribute[nn.Module | None](WeightAveraging, "_average_model")
 averaging_sees_override = Method[bool](weight_averaging, "is_overridden")
 
 # What our subclasses of strategies and launchers override or set, and so must spell themselves
-INHERITED = {"_call_children_scripts", "_configure_launcher", "_launcher"}
+INHERITED = {"_backward_sync_control", "_call_children_scripts", "_configure_launcher", "_launcher"}
