@@ -90,7 +90,7 @@ def on_a_sharded_model(text):
     "text",
     [
         pytest.param(*block.values, id=block.id, marks=[pytest.mark.slow] * ("pretrained" in text))
-        for block in blocks("python")
+        for block in having("python", "Fabric(", present=False)  # which tests/launch runs
         for text in block.values
     ],
 )

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -13,9 +14,14 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import SumMetric
 
 from shardtrain import FabricStrategy, ShardingError, full_state_dict, gathered
+from shardtrain.comm.simulated import simulate
 from shardtrain.comm.tree import Channel
+from shardtrain.dryrun.in_process import NoCluster
+from shardtrain.dryrun.modules import ModuleTracker
+from shardtrain.dryrun.numerics.mode import SimulationMode
 from shardtrain.init.tensor import DeferredTensor
 from shardtrain.patching import patched
+from shardtrain.plan.config import load_config
 from tests.models import Stack
 from tests.ranks import on_cpu_ranks, on_stand_in
 from tests.strategy import fabric_loops as loops
@@ -39,6 +45,69 @@ def test_a_loop_ends_on_ddps_weights(ranks, loop):
 @pytest.mark.parametrize("loop", INTRICATE, ids=lambda loop: loop.__name__)
 def test_a_tensor_parallel_loop_ends_on_ddps_weights(ranks, loop):
     ranks(4, assert_equals_ddp, loop, SPLIT)
+
+
+class Simulated(FabricStrategy):
+    def __init__(self, sharding, world):
+        super().__init__(sharding)
+        self.cluster_environment, self._given = NoCluster(), world
+
+    def _join_world(self):
+        return self._given
+
+
+@pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("loop", INTRICATE[:2], ids=lambda loop: loop.__name__)
+@pytest.mark.parametrize("sharding", [SPARING, SPLIT], ids=["data", "tensor"])
+def test_simulated_ranks_end_on_the_weights_of_real_ones(ranks, loop, sharding):
+    """In the dry run's mode, which builds a model once for all ranks."""
+    mesh = load_config(sharding).resolve_mesh(size := 4 if sharding is SPLIT else 2)
+    expected = ranks(size, loops.weights_after, loop, sharding, mesh.tensor)[0]
+    mode = SimulationMode(size, ModuleTracker())
+
+    def build(kind):
+        with mode.paused():
+            return kind()
+
+    def data(step):
+        with mode.paused():
+            batches = [Data(mesh.data_rank(at), "cpu")(step) for at in world.coords]
+        return world.join(batches)
+
+    with (
+        simulate(mesh, mode) as world,
+        mode.answering(world),
+        patched(loops, "Stack", partial(build, Stack)),
+        patched(loops, "Critic", partial(build, Critic)),
+        launched(Simulated(sharding, world)) as fabric,
+    ):
+        torch.default_generator.manual_seed(0)
+        found = [full_state_dict(model) for model in loop(fabric, data)]
+        found = [{name: world.split(value)[0] for name, value in one.items()} for one in found]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+class Dropping(Stack):
+    def forward(self, x, skipped):
+        for number, block in enumerate(self.blocks):
+            x = x if number == skipped else block(x)
+        return x
+
+
+def dropping_layers(fabric, data):
+    """Ranks skip different blocks of two models, whose root units' weights are never used."""
+    models = [Stack(), Dropping(), Dropping()]
+    optimizer = fabric.setup_optimizers(sgd(nn.ModuleList(models).parameters()))
+    last, first, second = map(fabric.setup, models)
+    for step in range(4):
+        skipped = (data.rank + step) % 4
+        both = partial(lambda n, x: last(second(first(x, n), 2 - n)), skipped)
+        loops.train(fabric, both, optimizer, data, [step])
+    return [last, first, second]
+
+
+def test_ranks_may_enter_different_units_of_each_model(ranks):
+    ranks(2, assert_equals_ddp, dropping_layers, None, SPARING)
 
 
 def in_bf16():
