@@ -17,7 +17,7 @@ def tensors_in(batch: Tree) -> list[Tensor]:
     return list(leaves(batch, Tensor, _holds_tensors))
 
 
-def with_tensors(batch: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
+def with_tensors(batch: Tree, change: Callable[[Tensor], object]) -> Tree:
     """In new lists and dicts, even those without a tensor: a step may pop from them."""
     return mapped(snapshot(batch, lambda _: False, {}), Tensor, change, _holds_tensors)
 

@@ -78,6 +78,7 @@ class Job:
     mesh: Mesh
     on_cuda: bool
     ckpt_path: str | None = None
+    seeded_alike: bool = False  # `seed_everything` gives its ranks the same random numbers
     strategy_args: Kwargs = field(default_factory=dict)
 
     @property

@@ -16,6 +16,7 @@ class ModuleTracker:
 
     def __init__(self) -> None:
         self.running: list[nn.Module] = []  # the innermost is last
+        self.trace: list[str] = []  # what has run outside metrics since it was last cleared
         self.names: dict[nn.Module, str] = {}
 
     @property
@@ -25,6 +26,10 @@ class ModuleTracker:
     @property
     def in_metric(self) -> bool:
         return any(isinstance(module, Metric) for module in self.running)
+
+    def note(self, event: str) -> None:
+        if not self.in_metric:
+            self.trace.append(event)
 
     @contextmanager
     def tracking(self, root: nn.Module) -> Iterator[None]:
@@ -43,6 +48,7 @@ class ModuleTracker:
         @wraps(method)
         def tracked(*args: nn.Module, **kwargs: object) -> object:
             self.running.append(args[0] if bound_to is None else bound_to)
+            self.note(self.innermost)
             try:
                 return method(*args, **kwargs)
             finally:

@@ -1,4 +1,4 @@
-"""Stage 4: the same comparison on a few real Gloo processes, which Lightning's launcher starts."""
+"""The same comparison on a few real Gloo processes, which Lightning's launcher starts."""
 
 import os
 import pickle
@@ -14,10 +14,12 @@ import cloudpickle  # type: ignore[import-untyped]
 from shardtrain.dryrun import places
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics import free_memory
-from shardtrain.dryrun.numerics.stage import SHRINK, bytes_needed, fit_to_machine
+from shardtrain.dryrun.numerics.simulation import Divergence
+from shardtrain.dryrun.numerics.stage import SHRINK, bytes_needed, check_numerics, fit_to_machine
 from shardtrain.dryrun.planning import plan_of
-from shardtrain.dryrun.report import Stage
+from shardtrain.dryrun.report import Stage, counted
 from shardtrain.dryrun.settings import Check
+from shardtrain.plan.plan import Plan
 
 _BYTES_PER_PROCESS = 2**29
 # They would make the ranks take themselves for part of the allocation that the dry run is in.
@@ -27,8 +29,50 @@ _TIMEOUTS_IN_ALL = 10
 _LINES_SHOWN = 8
 
 
-def check_processes(job: Job, check: Check, stage: Stage) -> None:
-    job = fit_to_machine(job, check.processes, 1, stage)
+def check_numerics_anywhere(job: Job, plan: Plan | None, check: Check, stage: Stage) -> None:
+    """On simulated ranks, and then on real ones if they would run different code."""
+    found = Stage(stage.name)
+    try:
+        if divergence := check_numerics(job, plan, check, found):
+            found = _take_over(job, check, divergence, found)
+    finally:
+        stage.add(found)
+
+
+def _take_over(job: Job, check: Check, divergence: Divergence, simulated: Stage) -> Stage:
+    real = Stage(simulated.name)
+    check_processes(job, check, real, least_shards=2)  # or no rank would need another's shard
+    if not real.problems and "largest_errors" not in real.facts:
+        words = f"{divergence.reason} Only real processes can follow that. {real.unchecked[0]}"
+        simulated.unchecked.insert(0, words)
+        simulated.complete &= not divergence.certain
+        return simulated
+    real.facts["real_processes"] = True
+    real.notes.insert(0, f"{divergence.reason} So it ran on real processes.")
+    if count := real.facts.get("divergent_batches"):
+        real.notes.insert(1, f"They entered different modules in {counted(count, 'batch')}.")
+    elif divergence.certain and not real.problems:
+        real.unchecked.append(
+            "Ranks that enter different modules: here none did. If yours can, raise check.steps."
+        )
+    return real
+
+
+def check_processes(job: Job, check: Check, stage: Stage, least_shards: int = 1) -> None:
+    job, found = fit_to_machine(job, check.processes, least_shards, stage), Stage(stage.name)
+    _compare(job, check, found, one_seed=False)
+    if found.problems and job.seeded_alike:  # it may count on ranks that draw the same numbers
+        _compare(job, check, again := Stage(stage.name), one_seed=True)
+        if not again.problems:
+            again.unchecked.append(
+                "Ranks that draw different random numbers. It ran with one seed for all, as"
+                f" seed_everything gives them, and fails with a seed each: {found.problems[0]}"
+            )
+        found = again
+    stage.add(found)
+
+
+def _compare(job: Job, check: Check, stage: Stage, *, one_seed: bool) -> None:
     plan, ranks = plan_of(job)[1], job.mesh.size()
     try:
         free_memory.require(ranks * (_BYTES_PER_PROCESS + bytes_needed(plan, job, check.steps)))
@@ -36,7 +80,7 @@ def check_processes(job: Job, check: Check, stage: Stage) -> None:
         stage.give_up(f"{ranks} processes are too much for this machine: {reason}. {SHRINK}")
         return
     try:
-        pickled = cloudpickle.dumps((job, check))
+        pickled = cloudpickle.dumps((job, check, one_seed))
     except Exception as error:
         stage.give_up(f"The job cannot be sent to other processes. {places.described(error)}")
         return

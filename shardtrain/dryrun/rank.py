@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -29,9 +30,9 @@ from shardtrain.strategy.strategy import ShardedStrategy
 class ProcessRunner(Runner):
     """Runs the job as one real rank, and writes what it finds into `stage`."""
 
-    def __init__(self, job: Job, check: Check, stage: Stage) -> None:
+    def __init__(self, job: Job, check: Check, stage: Stage, one_seed: bool = False) -> None:
         super().__init__(job, check.steps)
-        self._timeout, self._stage = check.timeout, stage
+        self._timeout, self._stage, self._one_seed = check.timeout, stage, one_seed
         self.on_failure = lambda: None
 
     @override
@@ -42,7 +43,8 @@ class ProcessRunner(Runner):
         if sharded:
             new_strategy = partial(ShardedStrategy, config, timeout=timeout, **job.strategy_args)
         with SplitDropoutMode(self.dropout) if job.mesh.tensor > 1 else nullcontext():
-            yield Ranks(job.mesh.size(), new_strategy, own_batch)
+            ranks = Ranks(job.mesh.size(), new_strategy, own_batch)
+            yield replace(ranks, seed_of=lambda _: 0) if self._one_seed else ranks
 
     @override
     def failing(self, error: BaseException, run: Run, *, sharded: bool) -> None:
@@ -79,7 +81,7 @@ def _rank() -> int:
 
 
 def main(folder: Path) -> None:
-    job, check = pickle.loads((folder / "job").read_bytes())
+    job, check, one_seed = pickle.loads((folder / "job").read_bytes())
     (folder / "started").touch()
     stage = Stage("processes")
 
@@ -88,7 +90,7 @@ def main(folder: Path) -> None:
         draft.write_bytes(pickle.dumps(stage))
         draft.rename(draft.with_suffix(".result"))
 
-    runner = ProcessRunner(job, check, stage)
+    runner = ProcessRunner(job, check, stage, one_seed)
     runner.on_failure = save
     with quietly():
         runner.compare()

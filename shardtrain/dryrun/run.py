@@ -17,8 +17,7 @@ from shardtrain.dryrun import places, planning
 from shardtrain.dryrun.capacity.stage import check_capacity
 from shardtrain.dryrun.in_process import without_real_groups
 from shardtrain.dryrun.job import Job, fresh_trainer_args, leaving_no_trace
-from shardtrain.dryrun.numerics.stage import check_numerics
-from shardtrain.dryrun.processes import check_processes
+from shardtrain.dryrun.processes import check_numerics_anywhere, check_processes
 from shardtrain.dryrun.report import Report, Stage
 from shardtrain.dryrun.settings import Check, read_check
 from shardtrain.errors import ConfigError
@@ -30,8 +29,8 @@ from shardtrain.strategy.packages import is_a
 _NOT_ASKED_FOR = {
     "capacity": "Memory: the capacity stage was not asked for.",
     "numerics": "The numbers: neither the numerics nor the processes stage was asked for.",
-    "processes": "Branches on the rank, loaders that end at different times, and starting the"
-    " ranks: the processes stage was not asked for.",
+    "processes": "Loaders that end at different times, and starting the ranks: the processes stage"
+    " was not asked for.",
 }
 
 
@@ -72,6 +71,7 @@ def dry_run(
             mesh=config.resolve_mesh(ranks, ranks // nodes),
             on_cuda=_on_cuda(trainer_args.get("accelerator", "auto")),
             ckpt_path=None if ckpt_path is None else os.fspath(ckpt_path),
+            seeded_alike="PL_GLOBAL_SEED" in os.environ,
         )
 
     return run_stages(make_job, check)
@@ -125,7 +125,7 @@ def run_stages(
         small = partial(make_job, check.shrink) if check.shrink else lambda: job
         stages = {
             "capacity": lambda stage: check_capacity(job, plan, check, stage),
-            "numerics": lambda stage: check_numerics(
+            "numerics": lambda stage: check_numerics_anywhere(
                 small(), None if check.shrink else plan, check, stage
             ),
             "processes": lambda stage: check_processes(small(), check, stage),
@@ -145,7 +145,7 @@ def run_stages(
                     )
                 else:
                     stages[name](stage)
-        report.left_out += _left_out(job, check)
+        report.left_out += _left_out(job, check, report.stages)
     return report
 
 
@@ -171,8 +171,9 @@ def _stage(report: Report, name: str, started: Callable[[str], None]) -> Iterato
     stage.seconds = time.perf_counter() - start
 
 
-def _left_out(job: Job, check: Check) -> list[str]:
+def _left_out(job: Job, check: Check, stages: list[Stage]) -> list[str]:
     ran = set(check.stages) | ({"numerics"} if "processes" in check.stages else set())
+    ran |= {"processes" for stage in stages if "real_processes" in stage.facts}
     found = [text for name, text in _NOT_ASKED_FOR.items() if name not in ran]
     if job.config.compile:
         found.append("Compiling: every stage ran the model eagerly.")

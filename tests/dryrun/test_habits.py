@@ -21,7 +21,7 @@ def checked(name, stages=("numerics",)):
 
 
 @pytest.mark.parametrize("name", [name for name in HABITS if name != "FunctionTransforms"])
-def test_a_habit_passes(name):
+def test_a_habit_passes(name, simulator_only):
     report = checked(name, ["capacity", "numerics"])
     assert (report.problems, report.ok) == ([], True), report.unchecked
 

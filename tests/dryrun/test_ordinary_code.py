@@ -1,7 +1,5 @@
 """Ordinary training code gets through the simulator, and its limits are called limits."""
 
-import inspect
-
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader
 
 import shardtrain
 from shardtrain.dryrun.numerics import free_memory
@@ -228,7 +225,7 @@ def padded(longest):
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
-def test_dynamically_padded_batches_get_a_verdict_and_the_report_says_how():
+def test_dynamically_padded_batches_get_a_verdict_and_the_report_says_how(simulator_only):
     data = loader(lambda: padded(int(torch.randint(4, 9, ()))))
     report = numerics(
         lambda: Task(models.llama(), lambda net, batch: net(**batch).loss), train_dataloaders=data
@@ -245,26 +242,6 @@ def test_shapes_that_depend_on_the_data_get_a_verdict_from_one_shared_batch():
     assert report.ok, report.problems
     assert "rank 0's batches" in facts(report)["notes"][0]
     assert "processes stage" in doubts(report)[0]
-
-
-def test_branches_that_ranks_would_not_share_are_named_by_file_and_line():
-    def step(module, batch):
-        loss = models.squared(module.net, batch)
-        if batch[0, 0] > 0:
-            loss = 2 * loss
-        if module.global_rank == 0:
-            loss = 3 * loss
-        return loss
-
-    data = DataLoader([torch.ones(4, 6), -torch.ones(4, 6)], batch_size=None)
-    report, line = (
-        numerics(lambda: Stepping(step), train_dataloaders=data),
-        inspect.getsourcelines(step)[1],
-    )
-    assert report.ok
-    branch, rank = doubts(report)
-    assert f"different branches at tests/dryrun/test_ordinary_code.py:{line + 2}" in branch
-    assert f"test_ordinary_code.py:{line + 4} asks for the rank" in rank
 
 
 def test_a_logged_time_is_no_fault():

@@ -14,7 +14,7 @@ from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.plan.config import load_config
 from tests import models
-from tests.dryrun.support import SPLIT_MLP, Stepping, block_with, facts, loader, stack
+from tests.dryrun.support import SPLIT_MLP, block_with, loader, stack
 from tests.models import CASES
 from tests.ranks import on_cpu_ranks
 
@@ -67,26 +67,6 @@ def processes(make_module, data=None, **check):
     check = {"stages": ["processes"], "steps": 2, **check}
     data = loader() if data is None else data
     return dry_run(make_module, sharding=None, world_size=64, train_dataloaders=data, check=check)
-
-
-@pytest.mark.slow
-def test_a_sound_job_passes_on_processes_that_the_launcher_starts():
-    report = processes(lambda: stack(), processes=2)
-    assert report.ok, report.problems or report.unchecked
-    assert facts(report, "processes")["mesh"]["shard"] == 2
-    assert not dist.is_initialized()
-
-
-@pytest.mark.slow
-def test_a_collective_that_one_rank_reaches_alone_is_caught():
-    def step(module, batch):
-        if module.global_rank == 1:
-            module.net.blocks[0].up.weight.detach().norm()
-        return models.squared(module.net, batch)
-
-    report = processes(lambda: Stepping(step), processes=2, timeout=20)
-    assert report.exit_status == 1, report.unchecked
-    assert "net.blocks.0.up.weight" in report.problems[0]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.memory import MemoryTracker
@@ -28,6 +29,7 @@ class StepMeter(Callback):
         self.state = {"weights": 0, "gradients": 0, "optimizer_state": 0}
         self.per_step: Counts = Counter()
         self.steps = self.batches = 0
+        self.skipped: dict[str, int] = {}  # bytes of the trained weights that a step did not use
         self._memory, self._feed, self._on_cuda = memory, feed, on_cuda
         self._window: list[Counts] = []
         self._stepped = False
@@ -84,7 +86,11 @@ class StepMeter(Callback):
         tables = {"calls": self._engine.world.calls, "bytes": self._engine.world.bytes}
         return Counter({(n, *key): v for n, table in tables.items() for key, v in table.items()})
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for name, p in self._trainer.lightning_module.named_parameters():
+            if id(p) in stepped and p.requires_grad and p.grad is None:
+                self.skipped[name] = self._claim([p], "weights")
         parameters = list(self._trainer.lightning_module.parameters())
         self._stepped |= any(parameter.grad is not None for parameter in parameters)
         states = [own for o in self._trainer.optimizers for own in o.state.values()]

@@ -21,6 +21,8 @@ from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import Plan
 from shardtrain.plan.summary import bytes_per_rank
 
+_STATE_PER_WEIGHT = 3  # a gradient and, usually, two tensors of optimizer state
+
 
 class _Measured(Weightless):
     """Shards and trains under the mode, which stays in force until `entered` closes."""
@@ -87,12 +89,11 @@ def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
 
 
 def _fullest_rank(plan: Plan) -> int:
-    """A trained weight brings a gradient and, usually, two tensors of optimizer state."""
     units = [
         replace(u, parameters=tuple(p for p in u.parameters if p.trainable)) for u in plan.units
     ]
     held = zip(bytes_per_rank(plan), bytes_per_rank(replace(plan, units=tuple(units))), strict=True)
-    loads = [weights + 3 * trained for weights, trained in held]
+    loads = [weights + _STATE_PER_WEIGHT * trained for weights, trained in held]
     return loads.index(max(loads))
 
 
@@ -166,6 +167,15 @@ def _judge(
         )
     if usable is None:
         stage.unchecked.append("Whether that fits: give check.memory, such as 80GiB.")
+    if attempt.followed and (skipped := attempt.meter.skipped):
+        more = _STATE_PER_WEIGHT * sum(skipped.values())
+        words = (
+            f"Steps that use {some(list(skipped))}: this rank skipped them, so their activations"
+            f" and collectives are left out, and up to {size(more)} of gradients and optimizer"
+            " state."
+        )
+        undecided = usable is not None and total <= usable < total + more
+        stage.give_up(words) if undecided else stage.unchecked.append(words)
     if not attempt.followed:
         why = places.described(attempt.error) if attempt.error else "No optimizer took a step."
         words = f"Activations are unknown, and only the state's {size(total)} are exact. {why}"

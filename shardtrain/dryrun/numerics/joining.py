@@ -1,5 +1,6 @@
 """Joins the ranks' batches into one, which needs equal shapes."""
 
+import torch
 from torch import Tensor
 
 from shardtrain import _torch
@@ -17,6 +18,7 @@ class BatchJoiner:
         """With `shared`, every rank gets the first one's batch."""
         self.shared = shared
         self.cropped = False
+        self.lost_python_values = False  # keys, strings or numbers that differ from rank 0's
         self.alike: bool | None = None  # whether the data ranks' first batches were equal
 
     def serve(self, world: SimulatedWorld, batches: Batches) -> Tree:
@@ -25,6 +27,8 @@ class BatchJoiner:
         with _torch.without_modes():
             if self.alike is None:
                 self.alike = world.mesh.size("data") > 1 and all_equal(own)
+            outlines = {repr(with_tensors(batch, lambda _: torch.zeros(1))) for batch in own}
+            self.lost_python_values |= len(outlines) > 1
             by_rank = list(map(tensors_in, own))
             if len({tuple((t.ndim, t.dtype) for t in tensors) for tensors in by_rank}) > 1:
                 raise SimulatorLimit("the ranks' batches are built differently")

@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from shardtrain import _torch
+from shardtrain import _torch, generators
 from shardtrain.dryrun.batches import tensors_in
 from shardtrain.dryrun.job import seed_all, world_of
+from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.numerics.values import FullTensor, full_tensors, of_every_rank
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.strategy import internals
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree, leaves, records
@@ -45,6 +47,8 @@ class Record:
     moments: dict[Moment, dict[str, Any]] = field(default_factory=dict)
     # In the first batch, as forwards end: module name, shape, and each rank's sample.
     outputs: list[tuple[str, str, list[Tensor]]] = field(default_factory=list)
+    traces: list[list[str]] = field(default_factory=list)  # by batch and rank: what ran
+    drew_in_python: bool = False  # from the generators of `random` or NumPy
     trainable: set[str] = field(default_factory=set)
     batches: int = 0
     validated: bool = False
@@ -53,10 +57,18 @@ class Record:
 class Recorder(Callback):
     """Fills one record, seeds every batch, and stops the run after `steps` optimizer steps."""
 
-    def __init__(self, steps: int, leader: Record | None, weigh_losses: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        steps: int,
+        leader: Record | None,
+        modules: ModuleTracker,
+        weigh_losses: Callable[[], bool],
+        seed_of: Callable[[int], int],
+    ) -> None:
         """Ranks that share a batch weigh their losses, so that their gradients still differ."""
         self.record = Record()
-        self._steps, self._leader, self._weigh_losses = steps, leader, weigh_losses
+        self._steps, self._leader, self._modules = steps, leader, modules
+        self._weigh_losses, self._seed_of = weigh_losses, seed_of
         self._repeats: Counter[tuple[int, str]] = Counter()
         self._probes: list[RemovableHandle] = []
         self._weights: dict[str, FullTensor] = {}
@@ -84,6 +96,7 @@ class Recorder(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self._remove_probes()
+        self._keep_trace()
         self._keep_of_each_rank("logged value", trainer.callback_metrics)
         if self.record.batches >= self._steps * trainer.accumulate_grad_batches:
             trainer.should_stop = True  # Lightning validates, and then stops
@@ -93,6 +106,7 @@ class Recorder(Callback):
         self, trainer: Trainer, pl_module: object, outputs: Tree, *_: object, **__: object
     ) -> None:
         self.record.validated = True
+        self._keep_trace()
         found = enumerate(tensors_in(outputs))
         self._keep_of_each_rank("validation result", {f"tensor {n}": t for n, t in found})
 
@@ -103,21 +117,33 @@ class Recorder(Callback):
         self._keep_state()
 
     def _seed(self) -> None:
-        mesh, start = self._world.mesh, 100_003 * (self.record.batches + 1)
-        same = self._weigh_losses()
-        seed_all(start)
-        self._world.reseed(lambda at: start + (0 if same else mesh.data_rank(at)))
+        def seed(at: MeshCoord) -> int:
+            own = 0 if self._weigh_losses() else self._seed_of(self._world.mesh.data_rank(at))
+            return 100_003 * (self.record.batches + 1) + own
+
+        seed_all(seed(self._world.coords[0]))
+        self._world.reseed(seed)
+        self._seeded = _python_states()
+        self._modules.trace.clear()
+
+    def _keep_trace(self) -> None:
+        self.record.traces.append(of_every_rank(self._world, " ".join(self._modules.trace)))
+        self.record.drew_in_python |= _python_states() != self._seeded
+        self._modules.trace.clear()
 
     def _backward(self, backward: Hook, loss: Tensor, *args: object, **kwargs: object) -> object:
         self._remove_probes()
-        self._keep_of_each_rank("loss", {"": loss})
+        unweighed = loss
         if self._weigh_losses():
             mesh, dtype = self._world.mesh, loss.dtype
             share = 1 / (mesh.size("data") + 1)
             loss = loss * self._world.each(
                 lambda at: torch.tensor(2 * share * (1 + mesh.data_rank(at)), dtype=dtype)
             )
-        return backward(loss, *args, **kwargs)
+        result = backward(loss, *args, **kwargs)
+        # Not earlier: a rank that waited here could not serve the units that others still run.
+        self._keep_of_each_rank("loss", {"": unweighed})
+        return result
 
     def _clip(self, clip: Hook, model: object, optimizer: Optimizer) -> None:
         self._keep_gradients("gradient", optimizer)
@@ -184,6 +210,10 @@ class Recorder(Callback):
     def _remove_probes(self) -> None:
         while self._probes:
             self._probes.pop().remove()
+
+
+def _python_states() -> list[generators.State]:
+    return list(map(generators.plain, generators.states_of(generators.BESIDE_TORCH)))
 
 
 def _is_plain(tensor: Tensor) -> bool:

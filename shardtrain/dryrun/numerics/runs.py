@@ -40,6 +40,7 @@ class Ranks:
     new_strategy: Callable[[], MeshStrategy]
     serve: Serve
     share_a_batch: Callable[[], bool] = lambda: False
+    seed_of: Callable[[int], int] = lambda data_rank: data_rank
     building: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
@@ -85,7 +86,9 @@ class Runner(ABC):
 
         try:
             with nullcontext(on) if on else self.ranks(job, sharded=sharded) as ranks:
-                recorder = Recorder(self.steps, leader, ranks.share_a_batch)
+                recorder = Recorder(
+                    self.steps, leader, self.modules, ranks.share_a_batch, ranks.seed_of
+                )
                 run.record = recorder.record
                 run.round_trip = RoundTrip() if sharded and not precision else None
                 hooks = [LambdaCallback(on_fit_start=started, on_exception=failed), recorder]

@@ -5,24 +5,27 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
+from shardtrain import _torch
 from shardtrain.comm.simulated import simulate
 from shardtrain.dryrun import places
 from shardtrain.dryrun.batches import with_tensors
 from shardtrain.dryrun.feed import Batches, RankReader
 from shardtrain.dryrun.in_process import InProcess, one_rank_of
 from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.numerics.joining import BatchJoiner
 from shardtrain.dryrun.numerics.mode import SimulationMode, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.numerics.reference import Unsharded
 from shardtrain.dryrun.numerics.runs import Ranks, Run, Runner
+from shardtrain.dryrun.operators import Args, Op
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
 from shardtrain.strategy.ranks import MeshStrategy
@@ -79,6 +82,27 @@ class _Reference(_Simulated, Unsharded):
 
 class _Alone(InProcess, Unsharded):
     """One plain rank, which shows what the job does without the simulator."""
+
+
+class _Tracing(_torch.TorchDispatchMode):
+    """Adds operators to the trace: a branch need not enter a module."""
+
+    def __init__(self, modules: ModuleTracker) -> None:
+        super().__init__()
+        self._modules = modules
+
+    def __torch_dispatch__(
+        self, func: Op, types: Args, args: Args = (), kwargs: Tree = None
+    ) -> Tree:
+        self._modules.note(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class Divergence(NamedTuple):
+    """Why only real processes can show what the job does."""
+
+    reason: str
+    certain: bool = True  # the rank is mostly read only to print
 
 
 def _asked_for_rank(mode: SimulationMode, group: object = None) -> int:
@@ -149,5 +173,28 @@ class SimulatedRunner(Runner):
             return with_tensors(batches.get((data_rank, 0), batches[0, 0]), torch.clone)
 
         config = replace(self.job, mesh=Mesh()).pinned_config
-        with one_rank_of(Mesh(), 0) as world:
-            return self.run(Record(), None, Ranks(1, lambda: _Alone(config).in_world(world), serve))
+        with one_rank_of(Mesh(), 0) as world, _Tracing(self.modules):
+            ranks = Ranks(1, lambda: _Alone(config).in_world(world), serve)
+            return self.run(Record(), None, replace(ranks, seed_of=lambda _: data_rank))
+
+    def divergence(self, simulated: Run) -> Divergence | None:
+        """Whether real ranks would run different code, where simulated ones have run the same."""
+        if self.job.mesh.size() == 1:
+            return None
+        places_of = {kind: place for place, kind in reversed(self.guesses.items())}
+        if "branch" in places_of:
+            return Divergence(f"Ranks take different branches at {places_of['branch']}.")
+        # Most such values are only logged or computed with. Plain runs show whether these are.
+        hints = (
+            "number" in places_of,
+            self.joiner.lost_python_values,
+            simulated.record.drew_in_python,
+        )
+        if (any(hints) or simulated.error) and self.job.mesh.size("data") > 1:
+            first = self.alone(0).record.traces
+            for data_rank in range(1, self.job.mesh.size("data")):
+                if self.alone(data_rank).record.traces != first:
+                    return Divergence(f"Data ranks 0 and {data_rank} run different code.")
+        if "rank" in places_of:
+            return Divergence(f"{places_of['rank']} asks for the rank.", certain=False)
+        return None

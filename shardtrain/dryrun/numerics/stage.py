@@ -10,7 +10,7 @@ from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics import free_memory
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.numerics.runs import Run
-from shardtrain.dryrun.numerics.simulation import SimulatedRunner
+from shardtrain.dryrun.numerics.simulation import Divergence, SimulatedRunner
 from shardtrain.dryrun.numerics.verdict import first_batch_without_a_number, judge
 from shardtrain.dryrun.planning import plan_of
 from shardtrain.dryrun.report import Stage, some
@@ -25,15 +25,16 @@ SHRINK = (
 )
 
 
-def check_numerics(job: Job, plan: Plan | None, check: Check, stage: Stage) -> None:
-    """`plan` is the job's, if that is known already."""
+def check_numerics(job: Job, plan: Plan | None, check: Check, stage: Stage) -> Divergence | None:
+    """`plan` is the job's, if that is known already. Says if real processes must take over."""
     short = fit_to_machine(job, check.max_ranks, 2, stage)
     runner = SimulatedRunner(short, check.steps)
     try:
         free_memory.require(bytes_needed(plan or plan_of(short)[1], short, check.steps))
-        _simulate(runner, stage)
+        return _simulate(runner, stage, may_hand_over="processes" not in check.stages)
     except free_memory.TooLarge as reason:
         stage.give_up(f"The job is too large for this machine: {reason}. {SHRINK}")
+        return None
     finally:
         runner.feed.close()
 
@@ -56,9 +57,9 @@ def bytes_needed(plan: Plan, job: Job, steps: int) -> int:
     return 5 * weights + (4 * steps + 6 + job.mesh.size("data")) * trained
 
 
-def _simulate(runner: SimulatedRunner, stage: Stage) -> None:
+def _simulate(runner: SimulatedRunner, stage: Stage, may_hand_over: bool) -> Divergence | None:
     """First with each rank's own batches. If the simulator fails at that, with one for all."""
-    obstacle = None
+    obstacle = divergence = None
     for shared in (False, True):
         runner.start(shared=shared)
         ours = runner.sharded()
@@ -66,18 +67,24 @@ def _simulate(runner: SimulatedRunner, stage: Stage) -> None:
             raise ours.error
         theirs = runner.reference(ours)
         error = theirs.error or ours.error
-        spoilt = runner.joiner.cropped and first_batch_without_a_number(theirs.record)
-        if error is None and not spoilt:
+        if error is not None and _blame(error, runner, ours, theirs, stage):
+            return None
+        if may_hand_over and not shared:
+            divergence = runner.divergence(theirs if theirs.error else ours)
+        diverges = divergence is not None and divergence.certain
+        made_up = runner.joiner.cropped or diverges
+        if error is None and not (made_up and first_batch_without_a_number(theirs.record)):
             judge(runner, ours, theirs, stage)
             _describe_data(runner, obstacle, stage)
             _describe_lengths(runner, stage)
             _describe_guesses(runner, stage)
-            return
-        if error is not None and _blame(error, runner, ours, theirs, stage):
-            return
+            return None if stage.problems else divergence
+        if diverges:
+            return divergence
         no_loss = "Cut to one shape, they give no finite loss."
         obstacle = places.described(error) if error else no_loss
     stage.give_up(f"The simulator cannot run this job. {obstacle} {TRY_PROCESSES}")
+    return divergence
 
 
 def _blame(error: Exception, runner: SimulatedRunner, ours: Run, theirs: Run, stage: Stage) -> bool:

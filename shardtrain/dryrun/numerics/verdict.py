@@ -20,6 +20,7 @@ def judge(runner: Runner, ours: Run, theirs: Run, stage: Stage) -> None:
     comparison = compare(ours.record, theirs.record, runner.job.mesh)
     stage.facts |= {
         "batches": ours.record.batches,
+        "divergent_batches": sum(len(set(by_rank)) > 1 for by_rank in ours.record.traces),
         "tolerance": TOLERANCE,
         "largest_errors": comparison.largest,
         "losses": [
