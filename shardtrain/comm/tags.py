@@ -67,6 +67,7 @@ class Request(NamedTuple):
     unit: str
     model: int  # its server's number in the world
     parts: tuple[int, ...] = ()
+    writes: int = 0  # to the unit's weights since ranks last met: the values that it must see
 
     def __str__(self) -> str:
         return f"{self.action} {self.unit}"

@@ -128,6 +128,35 @@ class ReadsExactly(Routed):
         self.net.blocks[1].up.register_forward_pre_hook(scale)
 
 
+class Clamping(Routed):
+    """The block that is written has been prefetched by then."""
+
+    def training_step(self, x, batch_idx):
+        self.net.blocks[0].up.weight.data.clamp_(-0.1, 0.1)
+        return super().training_step(x, batch_idx)
+
+
+class WithMomentumTeacher(Taught):
+    def training_step(self, x, batch_idx):
+        for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+            slow.data = 0.9 * slow.data + 0.1 * fast.data
+        return super().training_step(x, batch_idx)
+
+
+class TwoUpdates(Routed):
+    """Its second forward follows an optimizer's step, as a GAN's does."""
+
+    def __init__(self, route):
+        super().__init__(route)
+        self.automatic_optimization = False
+
+    def training_step(self, x, batch_idx):
+        for _ in range(2):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(x, batch_idx))
+            self.optimizers().step()
+
+
 def with_merged_units():
     def loss(net, x):
         for block in net.blocks:
@@ -156,7 +185,7 @@ def test_every_route_ends_on_ddps_weights(ranks):
 def follow_routes_in_other_jobs():
     late = ROUTES["a tower that one rank starts to use"]
     for route in (late, layer_drop):
-        for kind in (Logging, Taught, with_frozen_tower):
+        for kind in (Logging, WithMomentumTeacher, with_frozen_tower, Clamping, TwoUpdates):
             with noting(kind.__name__):
                 assert_equals_ddp(lambda: kind(route), vectors, UNITS, steps=STEADY + 3)  # noqa: B023
     assert_equals_ddp(with_merged_units, vectors, steps=6)
@@ -168,7 +197,7 @@ def follow_routes_in_other_jobs():
     assert_equals_ddp(lambda: Routed(layer_drop), vectors, *deferring, **window)
 
 
-def test_so_do_synced_logs_teachers_frozen_towers_and_accumulation(ranks):
+def test_so_do_synced_logs_teachers_frozen_towers_writes_and_accumulation(ranks):
     ranks(2, follow_routes_in_other_jobs)
 
 
@@ -219,10 +248,20 @@ def test_ranks_meet_again_at_the_next_unit_that_they_share(ranks):
         assert apart == together
 
 
-class Clamping(Routed):
-    def on_before_zero_grad(self, optimizer):
+class WritesBetween(Routed):
+    """From one step on, the ranks' calls look alike, but lie on either side of a write."""
+
+    def __init__(self, first_step):
+        super().__init__(lambda *_: TRUNK)
+        self.first_step = first_step
+
+    def training_step(self, x, batch_idx):
+        late = self.data_rank and batch_idx >= self.first_step
         with torch.no_grad():
-            self.net.tower.up.weight.clamp_(-0.1, 0.1)
+            x = x if late else self.net.tower(x)
+            self.net.tower.up.weight.mul_(0.5)
+            x = self.net.tower(x) if late else x
+        return super().training_step(x, batch_idx)
 
 
 def error_of(kind):
@@ -230,9 +269,9 @@ def error_of(kind):
     if kind == "peers":
         module, sharding = Routed(lambda rank, step: WHOLE[rank:]), UNITS | SPLIT
     else:
-        module, sharding = Clamping(lambda rank, step: WHOLE[rank:]), UNITS
+        module, sharding = WritesBetween(STEADY if kind == "late write" else 0), UNITS
     with pytest.raises(ShardingError) as caught:
-        quiet_trainer(ShardedStrategy(sharding)).fit(module, batches(vectors, 2, data_rank=0))
+        quiet_trainer(ShardedStrategy(sharding)).fit(module, batches(vectors, 6, data_rank=0))
     return str(caught.value)
 
 
@@ -243,7 +282,8 @@ def error_of(kind):
             "peers",
             ["rank 0: entering net.tower", "rank 1: entering net.blocks.0", "parallel peers"],
         ),
-        ("write", ["A weight of net.tower is written", "on_train_batch_start"]),
+        ("write", ["run net.tower before a write", "on_train_batch_start"]),
+        ("late write", ["run net.tower before a write"]),
     ],
 )
 def test_what_cannot_be_reconciled_is_an_error_on_every_rank(ranks, kind, words):

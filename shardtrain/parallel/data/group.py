@@ -1,6 +1,6 @@
 """Sharded tensors that are made whole together, and the gathered copy while there is one."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.world import Pending
-from shardtrain.errors import OutOfStepError
 from shardtrain.parallel.data.bucket import Bucket, kind_of
 from shardtrain.parallel.data.unsharded import UnshardedParams
 from shardtrain.plan.layout import Flat
@@ -42,7 +41,7 @@ class ParamGroup:
         self._slices: list[Tensor] | None = None
         self._rounded = False  # whether the copy is in the buckets' gather dtypes
         self.stale = False  # whether a shard was written since
-        self._written_at = self._served_at = -1  # by the world's count of meetings
+        self._writes = (-1, 0)  # the world's count of meetings at the last one, and how many then
         self.recorded: UnshardedParams | None = None
 
         # Kept by the scheduler.
@@ -76,31 +75,22 @@ class ParamGroup:
 
     def serve_gather(self, rounded: bool) -> None:
         """Send this rank's shards to others. The result is kept unless a copy is here already."""
-        self._served_at = self._meetings
-        self._refuse_if_served_and_written()
         gathers = self._gather(rounded)
         if self._gathers is None:
             self._gathers, self._rounded, self.stale = gathers, rounded, False
             self.wants_rounded = rounded
-        else:
-            for gather in gathers:
-                gather.wait()
+        _wait_for(gathers)
+
+    def finish_sending(self) -> None:
+        """After this the shards may be written, without harm to the copies of other ranks."""
+        _wait_for(self._gathers or ())
 
     def note_write(self) -> None:
-        self._written_at = self._meetings
-        self._refuse_if_served_and_written()
+        meetings = self.tensors[0].shard.world.meetings
+        self._writes = meetings, self.writes_since(meetings) + 1
 
-    @property
-    def _meetings(self) -> int:
-        return self.tensors[0].shard.world.meetings
-
-    def _refuse_if_served_and_written(self) -> None:
-        if self._served_at == self._written_at:
-            raise OutOfStepError(
-                f"A weight of {self.name} is written between the start of a forward and the end of"
-                " its backward, while ranks run different units. Some would read it before the"
-                " write and some after. Write it between steps, as in on_train_batch_start."
-            )
+    def writes_since(self, meetings: int) -> int:
+        return self._writes[1] if self._writes[0] == meetings else 0
 
     def slices(self, *, exact: bool = False) -> list[Tensor]:
         """The gathered values. A group that must once be exact is never rounded again."""
@@ -137,8 +127,9 @@ class ParamGroup:
 
     def replaced(self, number: int, whole: Tensor | None) -> None:
         tensor, slices = self.tensors[number], self._slices
+        if tensor.shard.slot is None:  # else only its memory has moved, perhaps on this rank alone
+            self.note_write()
         tensor.shard.slot = GroupSlot(self, number)
-        self.note_write()
         if whole is None or slices is None or tensor.shard.layout.cut or whole.is_inference():
             self.stale = True
         else:
@@ -170,6 +161,12 @@ class GroupSlot(NamedTuple):
 
 def slot_of(shard: LocalShard) -> GroupSlot | None:
     return cast("GroupSlot | None", shard.slot)
+
+
+def _wait_for(gathers: Iterable[Pending[list[Tensor]]]) -> None:
+    with _torch.outside_transforms():
+        for gather in gathers:
+            gather.wait()
 
 
 def _start(tensor: Sharded) -> int:

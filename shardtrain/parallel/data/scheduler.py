@@ -69,14 +69,20 @@ class UnshardScheduler:
         if request.action == turns.REDUCE:
             with _torch.outside_transforms():
                 self.reducer.serve(group, request.parts)
-        elif request.action in (turns.GATHER, turns.GATHER_ROUNDED):
+        elif request.action != turns.LEAVE:
+            self._turns.require_same_values(request, group)
+            self._serve_read(request.action, group)
+        return True
+
+    def _serve_read(self, action: str, group: ParamGroup) -> None:
+        group.finish_sending()
+        if action in (turns.GATHER, turns.GATHER_ROUNDED):
             self._release_served()
-            group.serve_gather(rounded=request.action == turns.GATHER_ROUNDED)
+            group.serve_gather(rounded=action == turns.GATHER_ROUNDED)
             self._served = group
-        elif request.action == turns.FORWARD and self.running:
+        elif action == turns.FORWARD and self.running:
             self._turns.note_forward(group, here=False)
             self._follow(group)  # so that all ranks prefetch alike
-        return True
 
     def _release_served(self) -> None:
         group, self._served = self._served, None

@@ -12,6 +12,7 @@ import torch
 from shardtrain import _torch
 from shardtrain.comm.tags import Entering, Request
 from shardtrain.comm.world import Server, World
+from shardtrain.errors import OutOfStepError
 from shardtrain.parallel.data.group import ParamGroup
 
 FORWARD, LEAVE, BACKWARD = "entering", "leaving", "entering the backward of"
@@ -55,12 +56,24 @@ class Turns:
     def _request(self, action: str, group: ParamGroup, priority: tuple[int, ...]) -> None:
         if self._world.mesh.tensor > 1:  # peers compute together, so they cannot serve each other
             self._world.agree(Entering(f"{action} {group.name}"), "tensor")
-        self._world.request(Request(action, group.name, self.model), priority)
+        self._world.request(self._reading(action, group), priority)
+
+    def _reading(self, action: str, group: ParamGroup) -> Request:
+        writes = group.writes_since(self._world.meetings)
+        return Request(action, group.name, self.model, writes=writes)
+
+    def require_same_values(self, request: Request, group: ParamGroup) -> None:
+        if request != self._reading(request.action, group):
+            raise OutOfStepError(
+                f"Some ranks run {group.name} before a write to its weights, and others have made"
+                " that write already. They share those weights, so make every write on all ranks,"
+                " either before or after all calls of the unit, as in on_train_batch_start."
+            )
 
     def gather(self, group: ParamGroup, rounded: bool) -> None:
         if self._world.mesh.shard > 1 and group.tensors:
             action = GATHER_ROUNDED if rounded else GATHER
-            self._world.request(Request(action, group.name, self.model), (0, group.order))
+            self._world.request(self._reading(action, group), (0, group.order))
 
     def reduce(self, group: ParamGroup, buckets: tuple[int, ...]) -> None:
         request = Request(REDUCE, group.name, self.model, buckets)
