@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class EndOfData(str):
+    """A rank comes to the end of its training data."""
+
     cure = (
         "Their training data ended at different times, and every step needs every rank. Give all"
         " ranks equally many batches, or set limit_train_batches to the smallest number."
@@ -15,6 +17,8 @@ class EndOfData(str):
 
 
 class NewShapes(str):
+    """Tensor peers compare the shapes of a batch."""
+
     cure = (
         "Tensor-parallel peers got different batches, but they compute one batch together."
         " Split data by trainer.distributed_sampler_kwargs['rank'] and ['num_replicas'], not by"
@@ -24,6 +28,8 @@ class NewShapes(str):
 
 
 class Saving(str):
+    """A `save_pretrained` gathers its weights."""
+
     cure = (
         "Call save_pretrained on every rank: all of them gather, and one writes. To save on one"
         " rank alone, pass it state_dict=, from shardtrain.full_state_dict on every rank."
@@ -31,6 +37,8 @@ class Saving(str):
 
 
 class NewBuffers(str):
+    """Ranks agree on the shapes of their buffers."""
+
     cure = (
         "Ranks share rank 0's buffers, and this changed its shape outside a step on only some of"
         " them. Set sharding.broadcast_buffers to false, so that each keeps its own."
@@ -38,6 +46,8 @@ class NewBuffers(str):
 
 
 class LoneRead(str):
+    """A weight is gathered outside its unit."""
+
     cure = (
         "Reading a sharded tensor outside its unit is a collective, so every rank must do it, in"
         " one order. Take whole = p.detach()[...] on every rank, and use that where only one rank"
@@ -46,6 +56,8 @@ class LoneRead(str):
 
 
 class Synced(str):
+    """A logged value or a metric is reduced."""
+
     cure = (
         "Every rank must sync the same values, in one order, type and shape. Log it on every"
         " rank, or without sync_dist."
@@ -53,6 +65,8 @@ class Synced(str):
 
 
 class Entering(str):
+    """A rank enters a module that all must enter."""
+
     cure = (
         "Every rank must call the same outermost modules, in one order, and tensor-parallel peers"
         " the same units inside them. To run a model on some ranks only, put every rank inside"
