@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import lightning
 import pytest
+import pytorch_lightning
 import safetensors.torch
 import torch
 import transformers
@@ -59,6 +60,16 @@ def test_a_recipe_trains(tmp_path, text):
     assert "tensor 2" in train(tmp_path, f"recipe={file.stem}", "trainer.max_steps=2").stdout
 
 
+class OfTheOtherPackage(pytorch_lightning.LightningModule):
+    training_step = SelfFeeding.training_step
+    configure_optimizers = SelfFeeding.configure_optimizers
+    train_dataloader = SelfFeeding.train_dataloader
+
+    def __init__(self):
+        super().__init__()
+        self.net = SelfFeeding().net
+
+
 def run(text, **more):
     """With what the example leaves to its reader."""
     names = {
@@ -69,7 +80,7 @@ def run(text, **more):
         "Trainer": lightning.Trainer,
         "ModelCheckpoint": lightning.pytorch.callbacks.ModelCheckpoint,
         "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
-        "model": SelfFeeding(),
+        "model": OfTheOtherPackage() if "pytorch_lightning" in text else SelfFeeding(),
         "MyModule": SelfFeeding,
         "MyNetwork": SelfFeeding,
         "MyData": Points,
