@@ -5,7 +5,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import time
@@ -91,7 +90,7 @@ class _Pool:
 
     def run(self, call, timeout, wanted=None):
         for pipe in self._pipes:
-            pipe.send_bytes(pickle.dumps(call))
+            pipe.send((timeout, pickle.dumps(call)))
         results, deadline = {}, time.monotonic() + timeout
         while len(results) < (wanted or len(self._pipes)):
             waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]
@@ -111,10 +110,6 @@ class _Pool:
         return [results[rank] for rank in sorted(results)]
 
     def _stacks(self):
-        for process in self._processes:
-            if process.is_alive():
-                os.kill(process.pid, signal.SIGURG)
-        time.sleep(1)
         files = sorted(Path(self._folder.name).glob("*.stacks"))
         return "".join(f"\nrank {file.stem}:\n{file.read_text()}" for file in files)
 
@@ -152,7 +147,7 @@ def _serve(kind, rank, size, port, folder, pipe):
         torch.backends.cudnn.allow_tf32 = False
     backend = "nccl" if kind in ON_CUDA else "gloo"
     os.chdir(folder)
-    faulthandler.register(signal.SIGURG, os.open(f"{rank}.stacks", os.O_WRONLY | os.O_CREAT))
+    stacks = os.open(f"{rank}.stacks", os.O_WRONLY | os.O_CREAT)
     os.environ.update(
         LOCAL_RANK=str(rank), NODE_RANK="0", WORLD_SIZE=str(size), OMP_NUM_THREADS="1"
     )
@@ -164,15 +159,18 @@ def _serve(kind, rank, size, port, folder, pipe):
     )
     while True:
         try:
-            message = pipe.recv_bytes()
+            timeout, message = pipe.recv()
         except EOFError:
             os._exit(0)
+        # On a timer, since a Trainer resets the handlers of all signals.
+        faulthandler.dump_traceback_later(0.9 * timeout, file=stacks)
         environment = dict(os.environ)
         try:
             function, args, kwargs = pickle.loads(message)
             reply = _OnHost.dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
         os.environ.clear()
         os.environ.update(environment)
         pipe.send_bytes(reply)
