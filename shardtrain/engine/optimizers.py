@@ -71,6 +71,7 @@ def adapt_optimizer(
         if getattr(update, "hooked", False):  # hooks run around our step, and see sharded tensors
             update = update.__wrapped__  # type: ignore[attr-defined]
 
+    @torch.compiler.disable
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         self._opt_called = True  # type: ignore[attr-defined]  # what schedulers look for
         owners = dict.fromkeys(parameter.shard.owner for parameter in _parameters(self))
@@ -218,7 +219,6 @@ def _to_sharded(value: Any, earlier: Any, parameter: Sharded) -> Any:
     return value
 
 
-@torch.compiler.disable
 def _step_whole(
     optimizer: Optimizer,
     update: Function,
@@ -248,7 +248,6 @@ def _step_whole(
         return update(evaluate) if closure else update(), audit
 
 
-@torch.compiler.disable
 def _shard_state(optimizer: Optimizer) -> None:
     for parameter in _parameters(optimizer):
         _mark_stepped(parameter)

@@ -55,6 +55,7 @@ class _AllGather(torch.autograd.Function):
         return joined.view(world.mesh.size("metric"), *tensor.shape).to(tensor.device, copy=True)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         flat = _copy_for(ctx.world, gradient).view(-1)
         part = ctx.world.reduce_scatter(flat, "metric", f"the backward of {ctx.tag}").wait()

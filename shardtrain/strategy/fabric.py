@@ -9,6 +9,7 @@ from functools import partial
 from os import PathLike
 from typing import Any, cast
 
+import torch
 from lightning.fabric.strategies import STRATEGY_REGISTRY, ParallelStrategy
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import nn
@@ -109,6 +110,7 @@ class FabricStrategy(MeshRanks, internals.FabricHooks, ParallelStrategy):
         return engine.accumulating() if engine and enabled else nullcontext()
 
     @override
+    @torch.compiler.disable
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         name = self._models.adapt(optimizer)
         output = super().optimizer_step(optimizer, **kwargs)

@@ -160,13 +160,16 @@ class MeshRanks(_EitherParallelStrategy):
                 raise
             raise ConfigError(f"The ranks cannot connect: {error}\n{network.advice()}") from None
 
+    @torch.compiler.disable
     def barrier(self, name: str | None = None) -> None:
         if self._world is not None:
             self._world.barrier(f"a barrier ({name})" if name else "a barrier")
 
+    @torch.compiler.disable
     def broadcast(self, obj: T, src: int = 0) -> T:
         return obj if self._world is None else self._world.broadcast_object(obj, "a broadcast", src)
 
+    @torch.compiler.disable
     def reduce(self, tensor: Any, group: Group = None, reduce_op: How = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._world is None:
             return tensor
@@ -175,11 +178,13 @@ class MeshRanks(_EitherParallelStrategy):
         return reduce_metric(tensor, self._world, reduce_op)
 
     @override
+    @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: Group = None, sync_grads: bool = False) -> Tensor:
         if self._world is None or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
         return gather_metric(tensor, self._world, sync_grads)
 
+    @torch.compiler.disable
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._world is None:
             return decision

@@ -223,6 +223,7 @@ class ShardedStrategy(MeshStrategy):
             yield
 
     @override
+    @torch.compiler.disable
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
     ) -> Tensor:

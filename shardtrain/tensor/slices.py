@@ -64,6 +64,7 @@ class _GatherFromTP(torch.autograd.Function):
         return cast(Tensor, world.each(arrange, tensor, joined))
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return take_slice(gradient, *ctx.how), None, None, None, None
 
@@ -83,6 +84,7 @@ class _ScatterToTP(torch.autograd.Function):
         return cast(Tensor, world.each(take, tensor))
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return join_slices(gradient, *ctx.how), None, None, None, None
 
@@ -97,6 +99,7 @@ class _ReduceFromTP(torch.autograd.Function):
         return world.all_reduce(total, "tensor", f"summing {name}").wait()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return copy_to_tp(gradient, *ctx.how), None, None
 
@@ -110,5 +113,6 @@ class _CopyToTP(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return reduce_from_tp(gradient, *ctx.how), None, None

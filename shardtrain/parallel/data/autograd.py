@@ -51,6 +51,7 @@ class _Reduce(torch.autograd.Function):
         return torch.empty_like(anchor)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         ctx.scheduler.leave_backward(ctx.group)
         return None, None, None
@@ -73,6 +74,7 @@ class _Gather(torch.autograd.Function):
         return torch.empty_like(token), *outputs
 
     @staticmethod
+    @torch.compiler.disable
     def backward(
         ctx: Any, _: Tensor | None, *gradients: Tensor | None
     ) -> tuple[Tensor | None, ...]:
@@ -103,6 +105,7 @@ class _Gather(torch.autograd.Function):
         return torch.empty_like(scheduler.anchor), None, None, None, *passed_on.values()
 
 
+@torch.compiler.disable
 def _collect(parameter: Sharded) -> None:
     """Take the whole gradient that autograd has just accumulated on a parameter."""
     with _torch.without_subclass_handlers():

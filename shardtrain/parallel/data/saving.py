@@ -56,6 +56,7 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
         self._reads.clear()
 
 
+@torch.compiler.disable
 def _call(saved: _Saved) -> Tensor:
     return saved()
 

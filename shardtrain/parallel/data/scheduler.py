@@ -203,6 +203,7 @@ class UnshardScheduler:
             self._forget_recordings()
             _torch.after_backward(self._close_backward)
 
+    @torch.compiler.disable
     def _close_backward(self) -> None:
         self._backward_open = False
         self._entered.clear()

@@ -58,6 +58,7 @@ class _Fetch(torch.autograd.Function):
         return cast(Tensor, world.each(lambda at, rows, order: rows[order], rows, order))
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         shard, (order, asked, sent, received) = ctx.table.shard, ctx.route
         if not _torch.accumulates_everywhere():
