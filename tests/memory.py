@@ -1,7 +1,7 @@
 """Counts the bytes of every tensor that is alive, those that only autograd holds included."""
 
 import gc
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -9,20 +9,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardtrain.comm import gloo_workers
+from shardtrain.comm.algorithms import NativeOnGloo
 from shardtrain.comm.real import RealWorld
 from shardtrain.patching import patched
 
 
+@contextmanager
 def without_late_workers():
-    """Gloo's threads let go of a collective's tensors when they get to it, which a count of bytes
-    must not depend on."""
-    wait = RealWorld._wait_for_gloo
+    """Gloo's threads stage an all-gather in a copy, and let go of a collective's tensors, when they
+    get to it. A count of bytes must not depend on when that is."""
+    wait, all_gather = RealWorld._wait_for_gloo, NativeOnGloo.all_gather
 
     def wait_for_workers_too(world, work):
         wait(world, work)
         gloo_workers.wait_until_idle(pause=0.002)
 
-    return patched(RealWorld, "_wait_for_gloo", wait_for_workers_too)
+    def all_gather_at_once(*args):
+        works, result = all_gather(*args)
+        for work in works:
+            work.wait()
+        return works, result
+
+    with (
+        patched(RealWorld, "_wait_for_gloo", wait_for_workers_too),
+        patched(NativeOnGloo, "all_gather", all_gather_at_once),
+    ):
+        yield
 
 
 class LiveBytes(TorchDispatchMode):
