@@ -30,6 +30,19 @@ def _thnn_fused_gru_cell(inputs, hidden, state, input_bias=None, hidden_bias=Non
     return new + update * (state - new), inputs
 
 
+# Convolutions with one group for each channel.
+
+
+@_kernel
+def _conv_depthwise2d(inputs, weight, size, bias, stride, padding, dilation):
+    filters = weight.chunk(inputs.shape[1])
+    channels = [
+        torch.conv2d(channel, own, None, stride, padding, dilation)
+        for channel, own in zip(inputs.split(1, 1), filters, strict=True)
+    ]
+    return torch.cat(channels, 1) + (0 if bias is None else bias[:, None, None])
+
+
 # SyncBatchNorm. Each works with the channels last, so that statistics broadcast.
 
 
