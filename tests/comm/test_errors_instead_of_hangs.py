@@ -33,6 +33,7 @@ def call_different_modules(step):
         def on_train_batch_start(self, x, batch_idx):
             if batch_idx == step:
                 expect_a_stuck_collective()
+                time.sleep(dist.get_rank() == 1)  # a rank that lags is named where it still is
             self.steps_begun = batch_idx
             with torch.no_grad():  # the blocks have equal shapes
                 self.net.blocks[1 + (batch_idx == step and dist.get_rank() == 1)](x)
