@@ -68,6 +68,7 @@ class _Loan:
     def settle(self) -> None:
         """Only what has changed is written, so later writes to the shard itself stand."""
         before, self._before = self._before, self._own_bytes()
+        self._shard.before_write()
         changed = self._shard.world.each(_merge, self._shard.local, before, self._before)
         for audit in audits:
             audit.changes.append(changed)

@@ -25,6 +25,8 @@ class Slot(Protocol):
     def holds(self, tensor: Tensor) -> bool:
         """False for an alias, which shares the parameter's shard."""
 
+    def before_write(self) -> None: ...
+
     def changed(self) -> None: ...
 
     def replaced(self, whole: Tensor | None) -> None:
@@ -123,6 +125,11 @@ class LocalShard:
         source = self.source() if self.source else None
         return None if source is None else _torch.version_of(source)
 
+    def before_write(self) -> None:
+        """Every write must begin with this call, since a prefetch may still be reading."""
+        if self.slot is not None:
+            self.slot.before_write()
+
     def changed(self) -> None:
         """Every write must end with this call, or gathered copies go stale unseen."""
         self.version += 1
@@ -130,6 +137,7 @@ class LocalShard:
             self.slot.changed()
 
     def write(self, whole: Tensor) -> None:
+        self.before_write()
         self.world.each(_fill, self.layout, self.local, whole.detach())
         self.changed()
 

@@ -132,7 +132,13 @@ class Clamping(Routed):
     """The block that is written has been prefetched by then."""
 
     def training_step(self, x, batch_idx):
-        self.net.blocks[0].up.weight.data.clamp_(-0.1, 0.1)
+        block = self.net.blocks[0]
+        writes = [
+            lambda: block.up.weight.data.clamp_(-0.1, 0.1),
+            lambda: torch._foreach_mul_([block.up.bias.data], 0.9),
+            lambda: block.down.weight.data[0].zero_(),
+        ]
+        writes[batch_idx % len(writes)]()
         return super().training_step(x, batch_idx)
 
 

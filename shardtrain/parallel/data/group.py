@@ -108,10 +108,10 @@ class ParamGroup:
 
     def reshard(self) -> None:
         gathers, self._gathers, self._slices, self.recorded = self._gathers, None, None, None
-        self.end_loans()
         for gather in gathers or ():
             if not self.tensors[0].shard.world.failed:
                 gather.wait()
+        self.end_loans()
 
     def end_loans(self) -> None:
         if loans.by_shard and not self.lone:
@@ -147,6 +147,9 @@ class GroupSlot(NamedTuple):
 
     def holds(self, tensor: Tensor) -> bool:
         return self.group.tensors[self.number] is tensor
+
+    def before_write(self) -> None:
+        self.group.finish_sending()
 
     def changed(self) -> None:
         self.group.stale = True

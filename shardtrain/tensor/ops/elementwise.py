@@ -94,6 +94,9 @@ def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
                 "A fused optimizer step got state that is not laid out like its parameters. Make"
                 " the state with torch.zeros_like(p), or pass fused=False."
             )
+    written = [shard for own in shards for shard in own]
+    for shard in written:
+        shard.before_write()
     func(
         *(
             [shard.local for shard in own] or column
@@ -101,5 +104,5 @@ def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
         ),
         **kwargs,
     )
-    for shard in (shard for own in shards for shard in own):
+    for shard in written:
         shard.changed()

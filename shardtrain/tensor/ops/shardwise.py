@@ -78,7 +78,10 @@ def shared_shard(operands: list[Any], writes: bool) -> LocalShard | None:
             )
         # Writing the gathered copy too spares gathering the unit again.
         in_use = all(tensor.shard.is_inside_unit for tensor in sharded)
-        return None if in_use and not _torch.in_backward() else shard
+        if in_use and not _torch.in_backward():
+            return None
+        shard.before_write()
+        return shard
     if not stays_sharded(tensors):
         return None
     fitting = (
