@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
     kind = config.getoption("--ranks")
     config.hook.pytest_deselected(items=[item for item in items if kind not in _kinds(item)])
     items[:] = [item for item in items if kind in _kinds(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a collection that walks all that is imported takes longer than most tests
 
 
 def _kinds(item):

@@ -1,5 +1,6 @@
 """Imported once by the process that test ranks are forked from."""
 
+import gc
 import logging
 import warnings
 
@@ -12,3 +13,4 @@ import shardtrain  # noqa: F401
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
+gc.freeze()  # or each rank's collections would walk, and so copy, all that is imported

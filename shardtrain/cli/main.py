@@ -1,6 +1,7 @@
 """The `shardtrain` command: arguments in, exit status out."""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -26,6 +27,7 @@ _SECONDS_FOR_FIRST_RANK = 10
 
 
 def main() -> NoReturn:
+    gc.freeze()  # what is imported stays, so no collection need walk it, not even the one at exit
     status = run(sys.argv[1:])
     if status and _has_peers():
         # Shutting a process group down in order would wait for ranks that are stuck or gone.
