@@ -43,6 +43,7 @@ def environment(folder, **extra):
         "PYTHON": sys.executable,
         "PYTHONPATH": env["PYTHONPATH"] if build.LIBRARY in env else str(ROOT),
         "OMP_NUM_THREADS": "1",
+        "THP_MEM_ALLOC_ENABLE": "1",  # or large tensors spend most of their time in page faults
         "CUDA_VISIBLE_DEVICES": "",
         "XDG_CACHE_HOME": str(folder / ".cache"),
         **extra,

@@ -8,22 +8,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 RECIPES = sorted(file.stem for file in ROOT.glob("recipes/*.yaml"))
 SHORT = ["trainer.max_steps=4", "data.val_samples=4", "data.seq_len=32", "model.prompt=null"]
+ONE_LAYER = ["check.shrink=['model.config.num_hidden_layers=1']", "check.steps=2"]
 
 
 def download(recipe):
-    """Here, so that the job's output and time limit are free of it."""
+    """Here, so that the job's output and time limit are free of it. Names the model, if any."""
     settings = yaml.safe_load((ROOT / f"recipes/{recipe}.yaml").read_text())
     if name := settings.get("model", {}).get("pretrained"):
         try:
             snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "tok*"])
         except OSError as error:
             pytest.skip(f"Hugging Face does not supply {name}: {error}")
+    return name
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_passes_its_dry_run(tmp_path, recipe):
-    download(recipe)
-    train(tmp_path, f"recipe={recipe}", "dry_run=true")
+    # Whole, a pretrained model's numerics take minutes and up to 14 GiB.
+    shrunk = ONE_LAYER if download(recipe) else []
+    train(tmp_path, f"recipe={recipe}", "dry_run=true", *shrunk)
 
 
 @pytest.mark.parametrize("recipe", ["recommender", "unequal_cards"])
