@@ -21,6 +21,7 @@ import torch.distributed as dist
 # CPU ranks with the collectives that suit Gloo, or with those that NCCL gets; then CUDA ranks.
 KINDS = ("gloo", "native", "stand-in", "gpu")
 ON_CUDA = KINDS[2:]
+TIMEOUT = 240  # seconds until a call counts as hung; on a busy machine the longest takes 100
 on_cpu_ranks = pytest.mark.ranks(*KINDS[:2])
 on_stand_in = pytest.mark.ranks("stand-in")
 
@@ -49,7 +50,7 @@ class Ranks:
         self.kind = kind
         self._pools = {}
 
-    def __call__(self, size, function, *args, timeout=120, **kwargs):
+    def __call__(self, size, function, *args, timeout=TIMEOUT, **kwargs):
         if size not in self._pools:
             self._pools[size] = _Pool(size, self.kind)
         try:
@@ -58,12 +59,12 @@ class Ranks:
             self._pools.pop(size).close()
             raise
 
-    def alone(self, size, function, *args, timeout=120, kind=None, **kwargs):
+    def alone(self, size, function, *args, timeout=TIMEOUT, kind=None, **kwargs):
         """On processes of its own, for a test that ruins its process groups."""
         with closing(_Pool(size, kind or self.kind)) as pool:
             return pool.run((function, args, kwargs), timeout)
 
-    def first_to_finish(self, size, function, *args, timeout=120):
+    def first_to_finish(self, size, function, *args, timeout=TIMEOUT):
         """On processes of its own, for a test that leaves the other ranks stuck."""
         with closing(_Pool(size, self.kind)) as pool:
             return pool.run((function, args, {}), timeout, wanted=1)[0]
