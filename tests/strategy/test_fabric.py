@@ -157,6 +157,9 @@ def shards_without_building_or_moving():
         )
         alive = weakref.ref(plain.head.weight.shard)
         del model, plain
+        # A card's autograd thread lets go of a backward after its caller has gone on, and at the
+        # latest before it runs the next one.
+        torch.ones((), device=fabric.device, requires_grad=True).neg().backward()
         gc.collect()
         assert alive() is None, "the strategy keeps a model that the loop has dropped"
 
