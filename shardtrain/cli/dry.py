@@ -12,7 +12,7 @@ from shardtrain.cli.compose import resolved
 from shardtrain.cli.display import console, say
 from shardtrain.cli.run_dir import checkpoint_to_resume
 from shardtrain.dryrun import render
-from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.job import TrainerJob
 from shardtrain.dryrun.run import run_stages
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import load_config
@@ -27,7 +27,7 @@ def check_job(
             "dry_run: it checks a sharded job, and this one is not. Set strategy=sharded."
         )
 
-    def make_job(overrides: tuple[str, ...]) -> Job:
+    def make_job(overrides: tuple[str, ...]) -> TrainerJob:
         try:
             return _job(compose_with(list(overrides)) if overrides else cfg)
         except ConfigError as error:
@@ -39,10 +39,10 @@ def check_job(
     return report.exit_status
 
 
-def _job(cfg: DictConfig) -> Job:
+def _job(cfg: DictConfig) -> TrainerJob:
     job.build_strategy(cfg)  # refuses what training would refuse
     config = load_config(cfg.sharding)
-    return Job(
+    return TrainerJob(
         make_module=partial(_module, cfg),
         make_data=partial(_data, cfg),
         make_trainer_args=partial(job.trainer_args, cfg),

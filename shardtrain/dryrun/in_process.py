@@ -16,7 +16,7 @@ from shardtrain.comm.world import World
 from shardtrain.init import deferred_init
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
-from shardtrain.strategy.ranks import MeshStrategy
+from shardtrain.strategy.ranks import MeshRanks
 from shardtrain.strategy.strategy import ShardedStrategy
 
 
@@ -59,7 +59,7 @@ class NoCluster(LightningEnvironment):
         return 0
 
 
-class InProcess(MeshStrategy):
+class InProcess(MeshRanks):
     """Joins a given world, and starts no ranks. It goes first among a class's bases."""
 
     def in_world(self, world: World | None) -> Self:
@@ -81,13 +81,17 @@ class InProcess(MeshStrategy):
         return self._given_world
 
 
-class Weightless(InProcess, ShardedStrategy):
-    """What the module's `setup` builds takes no memory, as what `configure_model` builds."""
+class OneRank(InProcess):
+    """Has no other rank to guard, or to wait for at exit."""
 
     @override
     def setup_environment(self) -> None:
         self.set_world_ranks()
         self._world = self._given_world
+
+
+class Weightless(OneRank, ShardedStrategy):
+    """What the module's `setup` builds takes no memory, as what `configure_model` builds."""
 
     def defer_setup_hook(self, module: LightningModule) -> None:
         vars(module)["setup"] = deferred_init()(module.setup)

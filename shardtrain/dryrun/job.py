@@ -9,14 +9,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, cast
+from typing import Any, Self, TypeVar, cast
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from lightning.fabric.plugins import Precision
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -69,16 +70,11 @@ class Stop(BaseException):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Every run calls the three functions anew, so that none sees what another has changed."""
+    """How a job is sharded, and on what."""
 
-    make_module: Callable[[], LightningModule]
-    make_data: Callable[[], Kwargs]  # arguments of `fit`
-    make_trainer_args: Callable[[], Kwargs]
     config: ShardingConfig
     mesh: Mesh
     on_cuda: bool
-    ckpt_path: str | None = None
-    seeded_alike: bool = False  # `seed_everything` gives its ranks the same random numbers
     strategy_args: Kwargs = field(default_factory=dict)
 
     @property
@@ -86,7 +82,7 @@ class Job:
         """With this mesh. Strategies take a loaded config too, though users never pass one."""
         return replace(self.config, mesh=MeshSizes(**asdict(self.mesh)))
 
-    def shortened(self, limit: int, least_shards: int) -> "Job":
+    def shortened(self, limit: int, least_shards: int) -> Self:
         """The job on about `limit` ranks. Rules that name ranks need the whole shard axis."""
         mesh, specs = self.mesh, [rule.spec for rule in self.config.rules if rule.spec]
         if mesh.size() <= limit:
@@ -96,6 +92,20 @@ class Job:
         if not any(spec.ranks or spec.shares or spec.shards for spec in specs):
             shard = min(shard, max(limit // (replicate * others), least_shards))
         return replace(self, mesh=replace(mesh, replicate=replicate, shard=shard))
+
+
+AnyJob = TypeVar("AnyJob", bound=Job)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerJob(Job):
+    """Every run calls the three functions anew, so that none sees what another has changed."""
+
+    make_module: Callable[[], LightningModule]
+    make_data: Callable[[], Kwargs]  # arguments of `fit`
+    make_trainer_args: Callable[[], Kwargs]
+    ckpt_path: str | None = None
+    seeded_alike: bool = False  # `seed_everything` gives its ranks the same random numbers
 
     def module(self) -> LightningModule:
         seed_all(0)
@@ -126,7 +136,7 @@ class Job:
             args["limit_val_batches"] = 1
         if args.get("check_val_every_n_epoch"):
             args["check_val_every_n_epoch"] = 1
-        _settle_plugins(args, module, replace_precision="precision" in changes)
+        settle_plugins(args, packages.matching(MixedPrecision, module), "precision" in changes)
         misconfigured = packages.matching(MisconfigurationException, module)
         with tempfile.TemporaryDirectory(prefix="shardtrain-check-") as folder:
             args |= {"strategy": strategy, "default_root_dir": folder}
@@ -142,22 +152,21 @@ class Job:
 
 
 def _kept(given: object) -> list[Callback]:
-    return [one for one in _listed(given) if not isinstance(one, packages.either(*_LEFT_OUT))]
+    return [one for one in listed(given) if not isinstance(one, packages.either(*_LEFT_OUT))]
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _settle_plugins(args: Kwargs, module: LightningModule, replace_precision: bool) -> None:
+def settle_plugins(args: Kwargs, mixed: Callable[..., Precision], replace_precision: bool) -> None:
     """Only precision plugins change numbers. Lightning would turn 16-mixed into bf16 on a CPU."""
-    plugins = [] if replace_precision else _listed(args.get("plugins"))
+    plugins = [] if replace_precision else listed(args.get("plugins"))
     args["plugins"] = packages.instances(plugins, Precision)
     if str(args.get("precision")) in ("16", "16-mixed") and not args["plugins"]:
         # A low first scale, or the few steps that run would all be skipped.
         scaler = torch.amp.GradScaler("cpu", init_scale=128.0)
-        plugin = packages.matching(MixedPrecision, module)("16-mixed", "cpu", scaler)
-        args |= {"precision": None, "plugins": [plugin]}
+        args |= {"precision": None, "plugins": [mixed("16-mixed", "cpu", scaler)]}
 
 
 def _leave_out_model_callbacks(trainer: Trainer) -> None:
@@ -174,7 +183,7 @@ def _leave_out_model_callbacks(trainer: Trainer) -> None:
 def fresh_trainer_args(args: Kwargs) -> Kwargs:
     """Callbacks and plugins keep state, and the user may go on to train with them."""
     kept = _kept(args.get("callbacks"))
-    plugins = packages.instances(_listed(args.get("plugins")), Precision)
+    plugins = packages.instances(listed(args.get("plugins")), Precision)
     return args | {"callbacks": list(map(_copied, kept)), "plugins": list(map(_copied, plugins))}
 
 
@@ -223,3 +232,9 @@ def quietly() -> Iterator[None]:
             logger.setLevel(level)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def is_cuda(accelerator: object) -> bool:
+    if accelerator == "auto":
+        return torch.cuda.is_available()
+    return accelerator in ("cuda", "gpu") or "CUDA" in type(accelerator).__name__

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from shardtrain.checkpoint import find
 from shardtrain.dryrun.in_process import Weightless
-from shardtrain.dryrun.job import Job, Stop
+from shardtrain.dryrun.job import Stop, TrainerJob
 from shardtrain.dryrun.operators import Args, Op
 from shardtrain.dryrun.report import Stage
 from shardtrain.engine.optimizers import elementwise_classes
@@ -50,7 +50,7 @@ class _FailedCall(TorchFunctionMode):
             raise
 
 
-def weightless_module(job: Job) -> LightningModule:
+def weightless_module(job: TrainerJob) -> LightningModule:
     call = _FailedCall()
     try:
         with deferred_init(), call:
@@ -65,7 +65,7 @@ def names_on_meta(module: LightningModule) -> list[str]:
     return [name for name, t in (*module.named_parameters(), *module.named_buffers()) if t.is_meta]
 
 
-def plan_of(job: Job) -> tuple[LightningModule, Plan]:
+def plan_of(job: TrainerJob) -> tuple[LightningModule, Plan]:
     """Through a Trainer, which checks its own arguments and calls the hooks that build a model."""
     elementwise_classes(job.config.options.elementwise_optimizers)
     module = weightless_module(job)
@@ -96,7 +96,7 @@ def describe(plan: Plan, stage: Stage) -> None:
     }
 
 
-def check_checkpoint(job: Job, module: LightningModule, stage: Stage) -> None:
+def check_checkpoint(job: TrainerJob, module: LightningModule, stage: Stage) -> None:
     """From its index alone."""
     if job.ckpt_path is not None:
         misfits = find.misfits(job.ckpt_path, module)

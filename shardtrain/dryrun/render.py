@@ -148,7 +148,7 @@ class _Canvas:
             yield self.table(["per step", "axis", "calls", "bytes"], calls, right=[2, 3])
 
     def numerics(self, facts: Facts) -> Iterator[RenderableType]:
-        trip = ", and a checkpoint round trip" * facts["checkpoint_round_trip"]
+        trip = ", and a checkpoint round trip" * facts.get("checkpoint_round_trip", False)
         steps = counted(facts["optimizer_steps"], "optimizer step")
         yield self.text(f"{steps} on {_mesh(facts['mesh'])}{trip}.\n")
         errors = [(what, f"{error:.1e}") for what, error in facts["largest_errors"].items()]

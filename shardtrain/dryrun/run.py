@@ -1,37 +1,28 @@
-"""Runs the stages in order. Whatever goes wrong in one ends up in the report."""
+"""Runs the stages of a Trainer's job in order."""
 
 import copy
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from shardtrain import _torch
-from shardtrain.dryrun import places, planning
-from shardtrain.dryrun.capacity.stage import check_capacity
+from shardtrain.dryrun import planning
+from shardtrain.dryrun.capacity.fit import check_fit_capacity
 from shardtrain.dryrun.in_process import without_real_groups
-from shardtrain.dryrun.job import Job, fresh_trainer_args, leaving_no_trace
+from shardtrain.dryrun.job import TrainerJob, fresh_trainer_args, is_cuda, leaving_no_trace
 from shardtrain.dryrun.processes import check_numerics_anywhere, check_processes
-from shardtrain.dryrun.report import Report, Stage
+from shardtrain.dryrun.report import Report
 from shardtrain.dryrun.settings import Check, read_check
+from shardtrain.dryrun.stages import left_out, running
 from shardtrain.errors import ConfigError
 from shardtrain.init import is_deferred
 from shardtrain.plan import values
 from shardtrain.plan.config import load_config
 from shardtrain.strategy.packages import is_a
-
-_NOT_ASKED_FOR = {
-    "capacity": "Memory: the capacity stage was not asked for.",
-    "numerics": "The numbers: neither the numerics nor the processes stage was asked for.",
-    "processes": "Loaders that end at different times, and starting the ranks: the processes stage"
-    " was not asked for.",
-}
 
 
 def dry_run(
@@ -55,7 +46,7 @@ def dry_run(
         train_dataloaders, datamodule = None, train_dataloaders
     loaders = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders}
 
-    def make_job(shrink: tuple[str, ...]) -> Job:
+    def make_job(shrink: tuple[str, ...]) -> TrainerJob:
         if shrink:
             raise ConfigError(
                 "check.shrink: overrides need the command line's config. Call dry_run again with"
@@ -63,24 +54,18 @@ def dry_run(
             )
         config, ranks = load_config(sharding), values.integer("world_size", world_size, least=1)
         nodes = values.integer("trainer.num_nodes", trainer_args.get("num_nodes", 1), least=1)
-        return Job(
+        return TrainerJob(
             make_module=_Unshared(make_module),
             make_data=lambda: loaders | {"datamodule": copy.copy(datamodule)},
             make_trainer_args=partial(fresh_trainer_args, trainer_args),
             config=config,
             mesh=config.resolve_mesh(ranks, ranks // nodes),
-            on_cuda=_on_cuda(trainer_args.get("accelerator", "auto")),
+            on_cuda=is_cuda(trainer_args.get("accelerator", "auto")),
             ckpt_path=None if ckpt_path is None else os.fspath(ckpt_path),
             seeded_alike="PL_GLOBAL_SEED" in os.environ,
         )
 
     return run_stages(make_job, check)
-
-
-def _on_cuda(accelerator: object) -> bool:
-    if accelerator == "auto":
-        return torch.cuda.is_available()
-    return accelerator in ("cuda", "gpu") or "CUDA" in type(accelerator).__name__
 
 
 class _Unshared:
@@ -102,7 +87,7 @@ class _Unshared:
 
 
 def run_stages(
-    make_job: Callable[[tuple[str, ...]], Job],
+    make_job: Callable[[tuple[str, ...]], TrainerJob],
     given: object,
     started: Callable[[str], None] = lambda name: None,
 ) -> Report:
@@ -110,7 +95,7 @@ def run_stages(
     report, job, plan, check = Report(0), None, None, Check()
     needs_checkpoint = False
     with leaving_no_trace(), without_real_groups():
-        with _stage(report, "plan", started) as stage:
+        with running(report, "plan", started) as stage:
             check = read_check(given)
             job = make_job(())
             report.world_size = job.mesh.size()
@@ -124,14 +109,14 @@ def run_stages(
             return report
         small = partial(make_job, check.shrink) if check.shrink else lambda: job
         stages = {
-            "capacity": lambda stage: check_capacity(job, plan, check, stage),
+            "capacity": lambda stage: check_fit_capacity(job, plan, check, stage),
             "numerics": lambda stage: check_numerics_anywhere(
                 small(), None if check.shrink else plan, check, stage
             ),
             "processes": lambda stage: check_processes(small(), check, stage),
         }
         for name in (name for name in stages if name in check.stages):
-            with _stage(report, name, started) as stage:
+            with running(report, name, started) as stage:
                 if name != "capacity" and check.shrink:
                     stage.notes.append(f"It ran with check.shrink: {' '.join(check.shrink)}")
                 if name != "processes" and dist.is_initialized():
@@ -145,40 +130,9 @@ def run_stages(
                     )
                 else:
                     stages[name](stage)
-        report.left_out += _left_out(job, check, report.stages)
+        report.left_out += left_out(job, check, report.stages)
+        if job.make_trainer_args().get("sync_batchnorm"):
+            report.left_out.append(
+                "sync_batchnorm, which needs GPUs: each rank kept its own statistics."
+            )
     return report
-
-
-@contextmanager
-def _stage(report: Report, name: str, started: Callable[[str], None]) -> Iterator[Stage]:
-    stage, start = Stage(name), time.perf_counter()
-    report.stages.append(stage)
-    started(name)
-    try:
-        yield stage
-    except SystemExit as stop:
-        if isinstance(stop.__context__, KeyboardInterrupt):  # as Lightning passes it on
-            raise KeyboardInterrupt from None
-        stage.problems.append(places.described(stop))
-    except Exception as error:
-        if places.needs_gpu(error):
-            stage.give_up(f"The job asks for a GPU by name. {places.described(error)}")
-        elif name != "plan" and places.raised_by_dry_run(error):
-            stage.give_up(f"The dry run itself failed. {places.described(error)}")
-        else:
-            stage.config_is_wrong = isinstance(error, ConfigError)
-            stage.problems.append(places.described(error))
-    stage.seconds = time.perf_counter() - start
-
-
-def _left_out(job: Job, check: Check, stages: list[Stage]) -> list[str]:
-    ran = set(check.stages) | ({"numerics"} if "processes" in check.stages else set())
-    ran |= {"processes" for stage in stages if "real_processes" in stage.facts}
-    found = [text for name, text in _NOT_ASKED_FOR.items() if name not in ran]
-    if job.config.compile:
-        found.append("Compiling: every stage ran the model eagerly.")
-    if job.make_trainer_args().get("sync_batchnorm"):
-        found.append("sync_batchnorm, which needs GPUs: each rank kept its own statistics.")
-    if job.on_cuda:
-        found.append("GPU kernels, NCCL, the network and speed: everything ran on this CPU.")
-    return found

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import World
-from shardtrain.engine.engine import Engine
 from shardtrain.strategy.batch_sync import BatchSync
 
 
@@ -25,11 +24,11 @@ class Batches:
         self._from_loader = self._trained = False
         self._stepped: set[str] = set()  # optimizers, since a loader's last batch
 
-    def add(self, engine: Engine, world: World) -> None:
+    def add(self, exchange: StepExchange, world: World) -> None:
         if world.mesh.tensor > 1:
             # Any model's backward may be the one that ends a batch.
             self._sync = self._sync or BatchSync(world, StepExchange(world))
-            engine.exchange.participants.append(self._sync)
+            exchange.participants.append(self._sync)
 
     def watched(self, loader: DataLoader[Any], data_rank: int) -> DataLoader[Any]:
         # Fabric has seeded the workers by the global rank.

@@ -45,7 +45,7 @@ class Models:
         if engine not in self._started:
             self._started.add(engine)
             engine.start_run(training=True)
-            self.batches.add(engine, world)
+            self.batches.add(engine.exchange, world)
         return Forward(module, self)
 
     def run(self, module: nn.Module, call: Callable[[], object], inputs: object) -> object:

@@ -38,7 +38,20 @@ def move(module: nn.Module, device: torch.device) -> None:
     if any(True for _ in module.parameters()):
         _place_when_called(module.modules(), device)
     else:  # such as a metric, which is updated without a forward
-        _Place(device)(module, ())
+        place(module, device)
+
+
+@torch.inference_mode(False)
+def place(module: nn.Module, device: torch.device) -> None:
+    cancel(module)
+    for parameter in module.parameters():
+        if isinstance(parameter, DeferredTensor):  # in place, as it may be tied
+            value = materialize(parameter, device)
+            _torch.swap_contents(parameter, nn.Parameter(value, parameter.requires_grad))
+            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+            for stale in DeferredTensor.ATTRIBUTES:
+                vars(parameter).pop(stale, None)
+    module.to(device)
 
 
 def cancel(module: nn.Module) -> None:
@@ -61,14 +74,5 @@ class _Place:
         self._device = device
 
     @torch.compiler.disable
-    @torch.inference_mode(False)
     def __call__(self, module: nn.Module, args: object) -> None:
-        cancel(module)
-        for parameter in module.parameters():
-            if isinstance(parameter, DeferredTensor):  # in place, as it may be tied
-                value = materialize(parameter, self._device)
-                _torch.swap_contents(parameter, nn.Parameter(value, parameter.requires_grad))
-                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
-                for stale in DeferredTensor.ATTRIBUTES:
-                    vars(parameter).pop(stale, None)
-        module.to(self._device)
+        place(module, self._device)

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from shardtrain import dry_run
 from shardtrain.dryrun.in_process import without_real_groups
-from shardtrain.dryrun.job import Job, leaving_no_trace
+from shardtrain.dryrun.job import TrainerJob, leaving_no_trace
 from shardtrain.dryrun.numerics.stage import check_numerics
-from shardtrain.dryrun.rank import ProcessRunner
+from shardtrain.dryrun.processes import ProcessRunner
+from shardtrain.dryrun.rank import compare
 from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.parallel.data.bucket import Bucket
@@ -84,7 +85,7 @@ def split(make_batches):
 def job(name):
     choose, data = CHOICES[name]
     config = load_config(None)
-    return Job(
+    return TrainerJob(
         make_module=choosing(choose),
         make_data=lambda: {"train_dataloaders": split(data)},
         make_trainer_args=lambda: {},
@@ -100,7 +101,7 @@ def on_real_ranks(name, factor=1):
 
     stage, reduce = Stage("numerics"), Bucket.reduce
     with patched(Bucket, "reduce", scaled):
-        ProcessRunner(job(name), Check(), stage).compare()
+        compare(ProcessRunner(job(name), Check()), stage)
     return stage
 
 

@@ -6,10 +6,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardtrain import dry_run
-from shardtrain.dryrun.job import Job, leaving_no_trace
+from shardtrain.dryrun import rank
+from shardtrain.dryrun.job import TrainerJob, leaving_no_trace
 from shardtrain.dryrun.numerics.compare import compare
 from shardtrain.dryrun.numerics.simulation import SimulatedRunner
-from shardtrain.dryrun.rank import ProcessRunner
+from shardtrain.dryrun.processes import ProcessRunner
 from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.plan.config import load_config
@@ -32,7 +33,7 @@ JOBS = {
 def job(name):
     make_module, make_batch, sharding, size = JOBS[name]
     config = load_config(sharding)
-    return Job(
+    return TrainerJob(
         make_module=make_module,
         make_data=lambda: {"train_dataloaders": loader(make_batch)},
         make_trainer_args=lambda: {"gradient_clip_val": 0.1},
@@ -44,9 +45,9 @@ def job(name):
 
 def on_real_ranks(name):
     stage = Stage("processes")
-    runner = ProcessRunner(job(name), Check(steps=2), stage)
+    runner = ProcessRunner(job(name), Check(steps=2))
     record = runner.sharded().record
-    runner.compare()
+    rank.compare(runner, stage)
     return record, stage
 
 

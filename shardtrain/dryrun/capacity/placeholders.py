@@ -140,7 +140,12 @@ class PlaceholderMode(_torch.TorchDispatchMode):
         return func(*mapped(args, Tensor, lambda tensor: tensor.new_empty(0)), **kwargs)
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
+        with self, self._answering(), self.memory.labelling_buckets():
+            yield
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
         """Guess for what reads memory without passing through dispatch, and for loss scaling."""
 
         def guarded(method: Callable[..., object]) -> object:

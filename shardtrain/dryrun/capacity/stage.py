@@ -1,20 +1,15 @@
-"""Runs the fullest rank for two steps and a validation batch, and judges its memory."""
+"""Runs the fullest rank for a few steps, and judges its memory."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
 from shardtrain.dryrun import places
-from shardtrain.dryrun.capacity.cuda import cuda_kernels
-from shardtrain.dryrun.capacity.meter import StepMeter
+from shardtrain.dryrun.capacity.meter import Meter
 from shardtrain.dryrun.capacity.placeholders import DataDependent, PlaceholderMode
-from shardtrain.dryrun.feed import SEARCHED, Feed
-from shardtrain.dryrun.in_process import Weightless, one_rank_of
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics.blame import failure
-from shardtrain.dryrun.operators import Kwargs
-from shardtrain.dryrun.planning import names_on_meta, weightless_module
 from shardtrain.dryrun.report import Stage, size, some
 from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ShardingError
@@ -24,49 +19,41 @@ from shardtrain.plan.summary import bytes_per_rank
 _STATE_PER_WEIGHT = 3  # a gradient and, usually, two tensors of optimizer state
 
 
-class _Measured(Weightless):
-    """Shards and trains under the mode, which stays in force until `entered` closes."""
-
-    mode: PlaceholderMode
-    entered: ExitStack
-    has_checkpoint: bool
-
-    def setup(self, trainer: Trainer) -> None:
-        """Not earlier: the data module's own `setup` needs real values."""
-        self.entered.enter_context(self.mode)
-        self.entered.enter_context(self.mode.answering())
-        self.entered.enter_context(self.mode.memory.labelling_buckets())
-        blank = names_on_meta(self._module) if self.has_checkpoint else []
-        super().setup(trainer)
-        self.entered.enter_context(self.mode.modules.tracking(self._module))
-        tensors = dict([*self._module.named_parameters(), *self._module.named_buffers()])
-        for name in blank:  # the checkpoint will fill them
-            tensors[name].detach().zero_()
-
-
 @dataclass
-class _Attempt:
+class Attempt:
     """One run, with one answer to every question about an unknown value."""
 
-    module: LightningModule
+    module: nn.Module
     mode: PlaceholderMode
-    meter: StepMeter
+    meter: Meter
     error: Exception | None = None
 
     @property
     def followed(self) -> bool:
         return self.error is None and self.meter.steps > 0
 
+    def run(self, loop: Callable[[], object]) -> None:
+        """Keeps an error that comes once the weights are known."""
+        try:
+            loop()
+        except ShardingError:
+            raise
+        except Exception as error:
+            if not self.meter.state["weights"] and not isinstance(error, DataDependent):
+                raise
+            self.error = error
+        if not self.meter.steps:
+            self.meter.step_without_a_batch()
 
-def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
-    rank, feed = _fullest_rank(plan), Feed(largest=True)
-    try:
-        attempt = _attempt(job, rank, feed, assume=False)
-        if attempt.mode.assumed:  # either way of `if loss.isfinite()` may be the one that trains
-            other = _attempt(job, rank, feed, assume=True)
-            attempt = max(attempt, other, key=lambda one: (one.followed, one.mode.memory.peak))
-    finally:
-        feed.close()
+
+def check_capacity(
+    run: Callable[[int, bool], Attempt], seen: str, job: Job, plan: Plan, check: Check, stage: Stage
+) -> None:
+    """`run` takes the rank and the answer to assume. `seen` says which batches it looks at."""
+    rank = _fullest_rank(plan)
+    attempt = run(rank, False)
+    if attempt.mode.assumed:  # either way of `if loss.isfinite()` may be the one that trains
+        attempt = max(attempt, run(rank, True), key=lambda a: (a.followed, a.mode.memory.peak))
     if (error := attempt.error) is not None and _is_the_jobs_fault(error, attempt):
         words = failure(error, attempt.module, plan)
         stage.problems.append(f"At full size the job fails{words}")
@@ -84,6 +71,7 @@ def check_capacity(job: Job, plan: Plan, check: Check, stage: Stage) -> None:
     parts = attempt.meter.state
     if attempt.followed:
         parts = attempt.mode.memory.peak_parts()
+        stage.unchecked.append(f"Batches larger than {seen}, and kernels' own workspaces.")
         _describe(attempt, parts, plan, stage)
     _judge(parts, usable, attempt, plan, stage)
 
@@ -97,40 +85,12 @@ def _fullest_rank(plan: Plan) -> int:
     return loads.index(max(loads))
 
 
-def _attempt(job: Job, rank: int, feed: Feed, *, assume: bool) -> _Attempt:
-    module, mode = weightless_module(job), PlaceholderMode(assume)
-    attempt = _Attempt(module, mode, StepMeter(mode.memory, feed, job.on_cuda))
-    args = job.make_trainer_args()
-    # No tensor may be filled, and even the shortest job shows two steps.
-    changes: Kwargs = dict.fromkeys(("deterministic", "detect_anomaly", "inference_mode"), False)
-    changes |= {n: 8 for n in ("max_steps", "max_epochs") if 0 < (args.get(n) or 0) < 8}
-    with one_rank_of(job.mesh, rank) as world, ExitStack() as entered:
-        strategy = _Measured(job.pinned_config, **job.strategy_args).in_world(world)
-        strategy.mode, strategy.entered = mode, entered
-        strategy.has_checkpoint = job.ckpt_path is not None
-        strategy.defer_setup_hook(module)
-        if job.on_cuda:
-            entered.enter_context(cuda_kernels())
-        with job.trainer(module, strategy, job.mesh.size(), [attempt.meter], **changes) as trainer:
-            try:
-                trainer.fit(module, **job.make_data())
-            except ShardingError:
-                raise
-            except Exception as error:
-                if not attempt.meter.state["weights"] and not isinstance(error, DataDependent):
-                    raise
-                attempt.error = error
-            if not attempt.meter.steps:
-                attempt.meter.step_without_a_batch()
-    return attempt
-
-
-def _is_the_jobs_fault(error: Exception, attempt: _Attempt) -> bool:
+def _is_the_jobs_fault(error: Exception, attempt: Attempt) -> bool:
     excused = isinstance(error, DataDependent) or places.needs_gpu(error) or attempt.mode.guesses
     return not excused and not places.raised_by_dry_run(error)
 
 
-def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage) -> None:
+def _describe(attempt: Attempt, parts: dict[str, int], plan: Plan, stage: Stage) -> None:
     counts = attempt.meter.per_step
     stage.facts |= {
         "peak_bytes": sum(parts.values()),
@@ -141,9 +101,6 @@ def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage
             if what == "calls"
         ],
     }
-    stage.unchecked.append(
-        f"Batches larger than any of the first {SEARCHED}, and kernels' own workspaces."
-    )
     if attempt.mode.guesses:
         stage.unchecked.append(
             f"Whatever depends on the computed values that are read at"
@@ -154,7 +111,7 @@ def _describe(attempt: _Attempt, parts: dict[str, int], plan: Plan, stage: Stage
 
 
 def _judge(
-    parts: dict[str, int], usable: int | None, attempt: _Attempt, plan: Plan, stage: Stage
+    parts: dict[str, int], usable: int | None, attempt: Attempt, plan: Plan, stage: Stage
 ) -> None:
     total, facts = sum(parts.values()), stage.facts
     if usable is not None and total > usable:

@@ -38,8 +38,8 @@ class SplitDropout:
     def keeps_everything(self, func: Op, tensor: Tensor) -> bool:
         if not self._split and not self.shapes:
             return False
-        engine = engine_of(self._root) if self._split else None
-        in_split = engine is not None and engine.region is not None and engine.region.is_open
+        models = (self._root, *self._root.children()) if self._split else ()
+        in_split = any(e.region and e.region.is_open for e in filter(None, map(engine_of, models)))
         if func is not aten.bernoulli_.float:
             if in_split and "attention" not in func.__name__:  # it is tagged as random regardless
                 self.other_draws.add(places.place(places.caller()))

@@ -14,7 +14,8 @@ from shardtrain.dryrun.numerics.values import FullTensor, full_tensors
 class RoundTrip(Callback):
     """Holds what one Trainer saved, and stops the next as soon as that has loaded it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, needed: bool) -> None:
+        self.needed = needed  # the job saves checkpoints
         self.changed: list[str] = []
         self.error: Exception | None = None
         self.regrouped = False  # the run changed parameter groups that a new start does not have

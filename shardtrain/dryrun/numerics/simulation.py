@@ -18,13 +18,14 @@ from shardtrain.dryrun import places
 from shardtrain.dryrun.batches import with_tensors
 from shardtrain.dryrun.feed import Batches, RankReader
 from shardtrain.dryrun.in_process import InProcess, one_rank_of
-from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.job import TrainerJob
 from shardtrain.dryrun.modules import ModuleTracker
+from shardtrain.dryrun.numerics.fit_runs import Ranks, TrainerRunner
 from shardtrain.dryrun.numerics.joining import BatchJoiner
 from shardtrain.dryrun.numerics.mode import SimulationMode, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.numerics.reference import Unsharded
-from shardtrain.dryrun.numerics.runs import Ranks, Run, Runner
+from shardtrain.dryrun.numerics.runs import Run
 from shardtrain.dryrun.operators import Args, Op
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
@@ -40,7 +41,7 @@ _SIGNS_OF_THE_SIMULATOR = (
 _RANK_PROPERTIES = {"global_rank", "local_rank", "is_global_zero"}
 
 
-class _Simulated(InProcess):
+class _Simulated(InProcess, MeshStrategy):
     """Python runs as rank 0, except while it reads another rank's data."""
 
     mode: SimulationMode
@@ -114,10 +115,10 @@ def _asked_for_rank(mode: SimulationMode, group: object = None) -> int:
     return 0
 
 
-class SimulatedRunner(Runner):
+class SimulatedRunner(TrainerRunner):
     """Runs the job on simulated ranks, and collects the places at which they had to guess."""
 
-    def __init__(self, job: Job, steps: int) -> None:
+    def __init__(self, job: TrainerJob, steps: int) -> None:
         super().__init__(job, steps)
         self.start(shared=False)
 
@@ -127,7 +128,7 @@ class SimulatedRunner(Runner):
 
     @override
     @contextmanager
-    def ranks(self, job: Job, *, sharded: bool) -> Iterator[Ranks]:
+    def ranks(self, job: TrainerJob, *, sharded: bool) -> Iterator[Ranks]:
         if not sharded:
             job = replace(job, mesh=Mesh(shard=job.mesh.size("data")))
         mode, joiner = SimulationMode(job.mesh.size(), self.modules), self.joiner

@@ -6,7 +6,7 @@ from math import prod
 from lightning.pytorch.trainer.states import RunningStage
 
 from shardtrain.dryrun import places
-from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.job import AnyJob, Job, TrainerJob
 from shardtrain.dryrun.numerics import free_memory
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.numerics.runs import Run
@@ -25,7 +25,9 @@ SHRINK = (
 )
 
 
-def check_numerics(job: Job, plan: Plan | None, check: Check, stage: Stage) -> Divergence | None:
+def check_numerics(
+    job: TrainerJob, plan: Plan | None, check: Check, stage: Stage
+) -> Divergence | None:
     """`plan` is the job's, if that is known already. Says if real processes must take over."""
     short = fit_to_machine(job, check.max_ranks, 2, stage)
     runner = SimulatedRunner(short, check.steps)
@@ -36,10 +38,10 @@ def check_numerics(job: Job, plan: Plan | None, check: Check, stage: Stage) -> D
         stage.give_up(f"The job is too large for this machine: {reason}. {SHRINK}")
         return None
     finally:
-        runner.feed.close()
+        runner.close()
 
 
-def fit_to_machine(job: Job, limit: int, least_shards: int, stage: Stage) -> Job:
+def fit_to_machine(job: AnyJob, limit: int, least_shards: int, stage: Stage) -> AnyJob:
     short = job.shortened(limit, least_shards)
     stage.facts["mesh"] = asdict(short.mesh)
     if short.mesh != job.mesh:

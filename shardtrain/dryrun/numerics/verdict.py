@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from lightning.pytorch.trainer.states import RunningStage
-
 from shardtrain.dryrun import places
+from shardtrain.dryrun.job import AnyJob
 from shardtrain.dryrun.numerics.blame import explain, rules_near
 from shardtrain.dryrun.numerics.compare import TOLERANCE, Difference, compare
 from shardtrain.dryrun.numerics.recorder import Record
@@ -16,7 +15,7 @@ _ROUNDING = {16: 0.25, 32: 0.02, 64: 0.0}
 _WIDER = {16: ("32-true", "float32"), 32: ("64-true", "float64")}
 
 
-def judge(runner: Runner, ours: Run, theirs: Run, stage: Stage) -> None:
+def judge(runner: Runner[AnyJob], ours: Run, theirs: Run, stage: Stage) -> None:
     comparison = compare(ours.record, theirs.record, runner.job.mesh)
     stage.facts |= {
         "batches": ours.record.batches,
@@ -33,7 +32,7 @@ def judge(runner: Runner, ours: Run, theirs: Run, stage: Stage) -> None:
         _look_closer(found, runner, ours, theirs, stage)
     _judge_dropout(runner, ours, stage)
     _judge_round_trip(runner, ours, stage)
-    _judge_coverage(runner, ours.record, stage)
+    _judge_coverage(ours, stage)
     if batch := first_batch_without_a_number(theirs.record):
         stage.problems.append(f"The loss is not finite in batch {batch}, sharded or not.")
 
@@ -46,7 +45,7 @@ def first_batch_without_a_number(record: Record) -> int | None:
 
 
 def _reproducible(
-    found: list[Difference], runner: Runner, ours: Run, theirs: Run, stage: Stage
+    found: list[Difference], runner: Runner[AnyJob], ours: Run, theirs: Run, stage: Stage
 ) -> list[Difference]:
     """Leave out what the unsharded job does not repeat either, such as a logged time."""
     mesh = runner.job.mesh
@@ -67,7 +66,7 @@ def _reproducible(
 
 
 def _look_closer(
-    found: list[Difference], runner: Runner, ours: Run, theirs: Run, stage: Stage
+    found: list[Difference], runner: Runner[AnyJob], ours: Run, theirs: Run, stage: Stage
 ) -> None:
     """Rounding errors vanish in a wider type, and faults do not."""
     assert ours.plan is not None
@@ -104,7 +103,7 @@ def _look_closer(
         stage.give_up(f"{words(large)} {doubt}")
 
 
-def _judge_dropout(runner: Runner, ours: Run, stage: Stage) -> None:
+def _judge_dropout(runner: Runner[AnyJob], ours: Run, stage: Stage) -> None:
     assert ours.plan is not None
     dropout = runner.dropout
     for name in sorted(dropout.not_split):
@@ -126,9 +125,9 @@ def _judge_dropout(runner: Runner, ours: Run, stage: Stage) -> None:
         )
 
 
-def _judge_round_trip(runner: Runner, ours: Run, stage: Stage) -> None:
-    trip = ours.round_trip
-    assert trip is not None
+def _judge_round_trip(runner: Runner[AnyJob], ours: Run, stage: Stage) -> None:
+    if (trip := ours.round_trip) is None:
+        return
     stage.facts["checkpoint_round_trip"] = not (trip.error or trip.changed)
     if trip.changed:
         stage.problems.append(f"A checkpoint does not bring back {some(trip.changed)}.")
@@ -139,18 +138,17 @@ def _judge_round_trip(runner: Runner, ours: Run, stage: Stage) -> None:
         )
     elif trip.error is not None:
         words = f"Saving a checkpoint and resuming from it failed. {places.described(trip.error)}"
-        saves = runner.job.make_trainer_args().get("enable_checkpointing") is not False
-        certain = saves and not runner.is_own_limit(trip.error)
+        certain = trip.needed and not runner.is_own_limit(trip.error)
         (stage.problems if certain else stage.unchecked).append(words)
 
 
-def _judge_coverage(runner: Runner, record: Record, stage: Stage) -> None:
+def _judge_coverage(run: Run, stage: Stage) -> None:
     """Agreement on nothing is no pass."""
-    moments = record.moments.items()
+    record, moments = run.record, run.record.moments.items()
     gradients = [values for moment, values in moments if moment.what == "gradient"]
     first, *_, last = [values for moment, values in moments if moment.what == "weight"] * 2
     moved = any(last[name].value is not whole.value for name, whole in first.items())
-    stage.facts["optimizer_steps"] = len(gradients)
+    stage.facts["optimizer_steps"] = sum(moment.what == "clipped gradient" for moment, _ in moments)
     if not moved and not stage.problems:
         stage.give_up(
             f"No weight changed in {counted(record.batches, 'batch')}, so training itself was not"
@@ -160,7 +158,7 @@ def _judge_coverage(runner: Runner, record: Record, stage: Stage) -> None:
     if moved and (idle := sorted(record.trainable - reached)):
         stage.unchecked.append(f"The gradients of {some(idle)}: these batches gave them none.")
     if not record.validated:
-        if RunningStage.VALIDATING in runner.feed.sources:
+        if run.has_validation:
             stage.unchecked.append("Validation: no batch of it ran.")
     elif not any(v for m, v in moments if m.what in ("validation result", "logged value")):
         stage.unchecked.append("Validation's numbers: it ran, but logs and returns none.")

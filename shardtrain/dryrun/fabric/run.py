@@ -1,0 +1,56 @@
+"""Runs the stages of a script's job in order."""
+
+from collections.abc import Callable
+
+from shardtrain.dryrun.fabric.capacity import check_loop_capacity
+from shardtrain.dryrun.fabric.numerics import FabricRunner
+from shardtrain.dryrun.fabric.planning import plan_of
+from shardtrain.dryrun.fabric.script import Script, job_of
+from shardtrain.dryrun.in_process import without_real_groups
+from shardtrain.dryrun.job import leaving_no_trace
+from shardtrain.dryrun.launching import compare_on_processes
+from shardtrain.dryrun.numerics.stage import fit_to_machine
+from shardtrain.dryrun.planning import describe
+from shardtrain.dryrun.report import Report
+from shardtrain.dryrun.settings import Check, read_check
+from shardtrain.dryrun.stages import left_out, running
+from shardtrain.errors import ConfigError
+
+
+def check_script(
+    script: Script,
+    given: object = None,
+    devices: int | None = None,
+    num_nodes: int | None = None,
+    started: Callable[[str], None] = lambda name: None,
+) -> Report:
+    """`given` has the keys of `check`. Numerics and processes are one stage here."""
+    report, job, plan, check = Report(0), None, None, Check()
+    with leaving_no_trace(), without_real_groups():
+        with running(report, "plan", started) as stage:
+            if (check := read_check(given)).shrink:
+                raise ConfigError(
+                    "check.shrink: a script has no config to override. Check it again with"
+                    " check.stages=numerics, and with arguments that make its model small."
+                )
+            job = job_of(script, devices, num_nodes)
+            report.world_size = job.mesh.size()
+            describe(plan := plan_of(job), stage)
+        if job is None or plan is None:
+            report.left_out.append("Everything else: there is no plan to run.")
+            return report
+        if "capacity" in check.stages:
+            with running(report, "capacity", started) as stage:
+                check_loop_capacity(job, plan, check, stage)
+        for name in [name for name in ("numerics", "processes") if name in check.stages][:1]:
+            with running(report, name, started) as stage:
+                stage.facts["real_processes"] = True
+                short = fit_to_machine(job, check.processes, 2, stage)
+                compare_on_processes(FabricRunner, short, plan, check, stage)
+    report.left_out += left_out(job, check, report.stages)
+    report.left_out.append(
+        "Saving, evaluation's numbers, and whatever the script does after its first steps."
+    )
+    if job.has_own_strategy:
+        report.left_out.append("What the script's subclass of FabricStrategy adds.")
+    return report

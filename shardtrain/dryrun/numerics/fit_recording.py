@@ -1,0 +1,113 @@
+"""Which moments of a Trainer's loop are recorded."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardtrain import generators
+from shardtrain.dryrun.batches import tensors_in
+from shardtrain.dryrun.job import seed_all
+from shardtrain.dryrun.numerics.recorder import Recorder
+from shardtrain.plan.mesh import MeshCoord
+from shardtrain.strategy import internals
+from shardtrain.trees import Tree
+
+Hook = Callable[..., object]
+
+
+class FitRecording(Callback):
+    """Calls the recorder that `start` makes, seeds every batch, and stops after `steps` steps."""
+
+    def __init__(
+        self,
+        steps: int,
+        start: Callable[[Trainer, LightningModule], Recorder],
+        weigh_losses: Callable[[], bool],
+        seed_of: Callable[[int], int],
+    ) -> None:
+        """Ranks that share a batch weigh their losses, so that their gradients still differ."""
+        self._steps, self._start = steps, start
+        self._weigh_losses, self._seed_of = weigh_losses, seed_of
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder, strategy = self._start(trainer, pl_module), trainer.strategy
+        vars(strategy)["backward"] = partial(self._backward, strategy.backward)
+        vars(strategy)["optimizer_step"] = partial(self._optimizer_step, strategy.optimizer_step)
+        # The one place between a complete gradient and the update, with clipping inside it.
+        clip = internals.after_closure.get(trainer)
+        internals.after_closure.set(trainer, partial(self._clip, clip))
+        self._seed()
+        self._recorder.keep_weights()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        self._recorder.begin_batch()
+        self._seed()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        self._recorder.remove_probes()
+        self._keep_trace()
+        self._recorder.keep_of_each_rank("logged value", trainer.callback_metrics)
+        if self._recorder.record.batches >= self._steps * trainer.accumulate_grad_batches:
+            trainer.should_stop = True  # Lightning validates, and then stops
+        trainer.should_stop |= trainer.global_step >= trainer.max_steps > 0
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: object, outputs: Tree, *_: object, **__: object
+    ) -> None:
+        self._recorder.record.validated = True
+        self._keep_trace()
+        found = enumerate(tensors_in(outputs))
+        self._recorder.keep_of_each_rank("validation result", {f"tensor {n}": t for n, t in found})
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder.keep_of_each_rank("logged value", trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder.keep_state()
+
+    def _seed(self) -> None:
+        world, batches = self._recorder.world, self._recorder.record.batches
+
+        def seed(at: MeshCoord) -> int:
+            own = 0 if self._weigh_losses() else self._seed_of(world.mesh.data_rank(at))
+            return 100_003 * (batches + 1) + own
+
+        seed_all(seed(world.coords[0]))
+        world.reseed(seed)
+        self._seeded = _python_states()
+
+    def _keep_trace(self) -> None:
+        self._recorder.keep_trace()
+        self._recorder.record.drew_in_python |= _python_states() != self._seeded
+
+    def _backward(self, backward: Hook, loss: Tensor, *args: object, **kwargs: object) -> object:
+        self._recorder.remove_probes()
+        unweighed = loss
+        if self._weigh_losses():
+            mesh, dtype = self._recorder.world.mesh, loss.dtype
+            share = 1 / (mesh.size("data") + 1)
+            loss = loss * self._recorder.world.each(
+                lambda at: torch.tensor(2 * share * (1 + mesh.data_rank(at)), dtype=dtype)
+            )
+        result = backward(loss, *args, **kwargs)
+        # Not earlier: a rank that waited here could not serve the units that others still run.
+        self._recorder.keep_of_each_rank("loss", {"": unweighed})
+        return result
+
+    def _clip(self, clip: Hook, model: object, optimizer: Optimizer) -> None:
+        self._recorder.keep_gradients("gradient", optimizer)
+        clip(model, optimizer)
+        self._recorder.keep_gradients("clipped gradient", optimizer)
+
+    def _optimizer_step(self, step: Hook, *args: object, **kwargs: object) -> object:
+        result = step(*args, **kwargs)
+        self._recorder.keep_weights()
+        return result
+
+
+def _python_states() -> list[generators.State]:
+    return list(map(generators.plain, generators.states_of(generators.BESIDE_TORCH)))
