@@ -154,8 +154,8 @@ def test_the_memory_and_traffic_are_those_of_the_same_job_on_real_ranks(ranks, s
     from tests import models
     from tests.dryrun import measuring, support
     with fabric.init_module():
-        net = measuring.gpt().net
-    net, optimizer = fabric.setup(net, measuring.adamw(net.parameters()))
+        net = fabric.setup(measuring.gpt().net)
+    optimizer = fabric.setup_optimizers(measuring.adamw(net.parameters()))
     for ids in support.loader(measuring.tokens):
         optimizer.zero_grad()
         fabric.backward(models.next_token_loss(net, ids))

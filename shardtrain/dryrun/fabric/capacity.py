@@ -47,7 +47,8 @@ class _Measured(OneRank, Watched):
     @override
     def wrap(self, module: nn.Module) -> nn.Module:
         if not self.models:
-            self._entered.enter_context(self._mode.measuring())
+            with _torch.without_dispatch_modes():  # below those that end sooner, as init_module's
+                self._entered.enter_context(self._mode.measuring())
             on_host = partial(_read_on_host, DataLoader.__iter__)
             self._entered.enter_context(patched(DataLoader, "__iter__", lambda own: on_host(own)))
         return super().wrap(module)
