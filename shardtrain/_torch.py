@@ -1,11 +1,8 @@
 """Every private torch name that shardtrain uses, and the differences between torch versions."""
 
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -97,12 +94,6 @@ def is_transformed(tensor: Tensor) -> bool:
 def order_of(node: Node) -> int:
     """Autograd nodes of one thread are numbered as they are made."""
     return int(node._sequence_nr())
-
-
-def called_from_initialiser() -> bool:
-    """Only to skip a check: `orthogonal_` and `sparse_` have no dispatch and no helper to wrap."""
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals is vars(torch.nn.init) for frame, _ in islice(frames, 12))
 
 
 def fused_optimizer_steps() -> list[Function]:

@@ -13,6 +13,7 @@ from shardtrain.comm.world import World
 from shardtrain.plan.layout import Layout, Region
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import ParameterPlan
+from shardtrain.tensor import initialisers
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -101,6 +102,7 @@ class LocalShard:
         self.version = 0  # counts writes
         self.address_was_lent = False  # native code counts no writes
         self.steps = 0  # counts those by an optimizer
+        initialisers.watch()  # not at import: a process that shards nothing keeps torch as it is
 
     def like(self, local: Tensor) -> "LocalShard":
         shard = LocalShard(local, self.layout, self.owner, self.parameter_name)

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
+from shardtrain.tensor import initialisers
 
 _TOLERANCE = 1e-5  # of the values' size: GPU kernels need not agree to the bit
 _PERIOD = 251  # of the weights; a prime, so that it fits no tensor's rows
@@ -25,7 +26,7 @@ def note(world: World, name: str, values: Tensor) -> None:
     """These whole values, which may differ between ranks, went into the named tensor."""
     if world.mesh.size() == 1 or not values.numel() or _torch.is_faking():
         return
-    if not _torch.called_from_initialiser():  # whose random draws need not agree
+    if not initialisers.running.count:  # whose random draws need not agree
         new = world.each(_fingerprint, values.detach(), world.device)
         prints = _unchecked.setdefault(world, {})
         prints[name] = prints[name] + new if name in prints else new
