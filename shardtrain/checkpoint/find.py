@@ -41,7 +41,6 @@ def newest_of(urls: Iterable[str]) -> str | None:
         orders = {}
         for url in by_time[time]:
             try:
-                _require_complete(url)
                 orders[url] = _step_of(url), not os.path.islink(url)
             except ShardingError as error:
                 warnings.warn(f"Passing over a checkpoint. {error}", stacklevel=2)
@@ -83,20 +82,15 @@ def _name_of(url: str) -> str:
 
 
 def _step_of(url: str) -> int:
+    """-1 if it is not known. Raises for a checkpoint that is not complete."""
     if is_ordinary(url):
+        file = Folder(url)
+        with file.fs.open(file.path, "rb") as stream:
+            if not zipfile.is_zipfile(stream):
+                raise ShardingError(f"{url} is truncated.")
         return -1
     with Reader(url) as reader:
         return int(reader.value("global_step")) if "global_step" in reader.header["keys"] else -1
-
-
-def _require_complete(url: str) -> None:
-    if not is_ordinary(url):
-        Reader(url)
-        return
-    file = Folder(url)
-    with file.fs.open(file.path, "rb") as stream:
-        if not zipfile.is_zipfile(stream):
-            raise ShardingError(f"{url} is truncated.")
 
 
 def misfits(checkpoint: str | os.PathLike[str], module: nn.Module) -> list[str]:
