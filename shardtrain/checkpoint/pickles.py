@@ -38,9 +38,12 @@ def trusts(weights_only: bool | None) -> bool:
     return forced in ("1", "y", "yes", "true") if weights_only is None else not weights_only
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, where: str) -> bytes:
     stream = io.BytesIO()
-    torch.save(value, stream)
+    try:
+        torch.save(value, stream)
+    except Exception as error:  # pickling runs the user's own code
+        raise ShardingError(f"{where} cannot be pickled: {error}") from error
     return stream.getvalue()
 
 

@@ -5,7 +5,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -124,9 +124,8 @@ class Reader:
         self.fill(stored, [(Box.whole(stored.shape), tensor)])
         return tensor
 
-    def fill(self, stored: StoredTensor, targets: Iterable[tuple[Box, Tensor]]) -> None:
+    def fill(self, stored: StoredTensor, targets: list[tuple[Box, Tensor]]) -> None:
         """Copy these boxes of a stored tensor, reading each chunk that they touch once."""
-        targets = list(targets)
         for box, extent in stored.chunks.items() if targets else ():
             shared = [(part, *target) for target in targets if (part := box.overlap(target[0]))]
             if shared:

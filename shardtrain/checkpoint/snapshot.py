@@ -14,7 +14,6 @@ from shardtrain import _torch
 from shardtrain.checkpoint import format, pickles
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.comm.world import World
-from shardtrain.errors import ShardingError
 from shardtrain.plan.layout import Box
 from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.sharded import Sharded
@@ -62,7 +61,8 @@ def take_snapshot(
         entries[format.HEADER] = {"version": format.VERSION, "keys": list(values), **notes}
         entries.update({format.value_key(key): value for key, value in values.items()})
     with _torch.without_modes():
-        splitter.snapshot.values = {key: _dumps(key, value) for key, value in entries.items()}
+        for key, value in entries.items():
+            splitter.snapshot.values[key] = pickles.dumps(value, f"Its {format.describe(key)}")
     return splitter.snapshot
 
 
@@ -73,13 +73,6 @@ def _detached(config: Container) -> Container:
     except OmegaConfBaseException:
         plain = OmegaConf.to_container(config)
     return OmegaConf.create(plain, flags={"allow_objects": True})
-
-
-def _dumps(key: str, value: Any) -> bytes:
-    try:
-        return pickles.dumps(value)
-    except Exception as error:  # pickling runs the user's own code
-        raise ShardingError(f"Its {format.describe(key)} cannot be pickled: {error}") from error
 
 
 class _Splitter:
@@ -119,7 +112,7 @@ class _Splitter:
         shape = tuple(tensor.shape)
         self.snapshot.tensors[key] = StoredTensor(shape, tensor.dtype)
         if self.leads and tensor.numel():
-            self.snapshot.pieces.append((key, Box((0,) * len(shape), shape), tensor))
+            self.snapshot.pieces.append((key, Box.whole(shape), tensor))
         return format.reference(key, None)
 
     def _sharded(self, key: str, shard: LocalShard) -> dict[str, Any]:
