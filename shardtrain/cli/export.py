@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from shardtrain.checkpoint.export import export
 from shardtrain.errors import ConfigError, ShardingError
@@ -12,25 +13,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="shardtrain-export", description="Write a sharded checkpoint as an ordinary one."
     )
-    add = parser.add_argument
+    add = parser.add_argument  # each is stored under the name of an argument of `export`
+    turn_off = partial(add, action="store_false")
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint's folder or URL")
     add("out", metavar="OUT", help="NAME.ckpt, NAME.safetensors, or a folder for from_pretrained")
     add("--ema", action="store_true", help="write ShardedEMA's averages as the weights")
-    add("--no-optimizer", action="store_true", help="leave the optimizer's state out of a .ckpt")
+    turn_off("--no-optimizer", dest="optimizer", help="leave the optimizer's state out of a .ckpt")
     add("--module", metavar="NAME", help="which transformers model to write, if there are several")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
-    add("--trust", action="store_true", help="unpickle any object, which can run any code")
+    turn_off("--trust", dest="weights_only", help="unpickle any object, which can run any code")
     given = parser.parse_args(argv)
     try:
-        export(
-            given.checkpoint,
-            given.out,
-            ema=given.ema,
-            optimizer=not given.no_optimizer,
-            module=given.module,
-            overwrite=given.overwrite,
-            weights_only=not given.trust,
-        )
+        export(**vars(given))
     except ShardingError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
