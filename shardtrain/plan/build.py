@@ -9,13 +9,13 @@ from torch import nn
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
-from shardtrain.plan.layout import Flat, Layout, Placement, Replicated, TensorCut
+from shardtrain.plan.layout import Flat, Layout, Replicated, TensorCut
 from shardtrain.plan.mesh import Mesh
-from shardtrain.plan.model import Matches, Model, Weight, check_agreement, deciding_rules, is_conv1d
+from shardtrain.plan.model import Matches, Model, Weight, deciding_rule, is_conv1d
 from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
 from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
 from shardtrain.plan.rules import Rule, Spec
-from shardtrain.plan.styles import Split, plan_styles
+from shardtrain.plan.styles import plan_styles
 from shardtrain.plan.units import find_units, merge_small, select_modules
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision, which vectorised kernels want
@@ -58,14 +58,26 @@ def make_plan(
         for alike in kinds.values():
             placements.update(_pack(alike, slices, next(buffers), mesh.shard))
 
-    plans = {
-        w: _parameter(w, placements[w], rules.get(w), splits.get(w), rounded[w])
-        for w in model.weights
-    }
+    def planned(weight: Weight) -> ParameterPlan:
+        rule, split = rules.get(weight), splits.get(weight)
+        spec = rule.spec if rule and rule.spec else Spec()
+        return ParameterPlan(
+            names=tuple(weight.names),
+            dtype=weight.dtype,
+            trainable=weight.trainable,
+            layout=Layout(shape=weight.shape, placement=placements[weight], cut=cuts.get(weight)),
+            spec=spec.kind,
+            spec_rule=rule.name if rule else None,
+            style=split.style if split else None,
+            style_rule=split.claim.rule if split else None,
+            lookup=spec.lookup,
+            gather_dtype=rounded[weight],
+        )
+
     plan = Plan(
         mesh=mesh,
         units=tuple(
-            UnitPlan(modules=names, parameters=tuple(plans[weight] for weight in weights))
+            UnitPlan(modules=names, parameters=tuple(map(planned, weights)))
             for names, weights in units.items()
         ),
         options=config.options,
@@ -93,12 +105,8 @@ def _spec_rules(model: Model, matches: Matches, mesh: Mesh) -> dict[Weight, Rule
     placing = {rule: names for rule, names in matches.items() if rule.spec}
     for rule in placing:
         check_ranks(rule, rule.spec or Spec(), mesh.shard)
-    chosen = {}
-    for weight in model.weights:
-        if rules := deciding_rules(weight, placing):
-            check_agreement(weight, rules, placing, lambda rule: rule.spec, "spec")
-            chosen[weight] = rules[0]
-    return chosen
+    chosen = {w: deciding_rule(w, placing, lambda rule: rule.spec, "spec") for w in model.weights}
+    return {weight: rule for weight, rule in chosen.items() if rule}
 
 
 def _slices(weight: Weight, cut: TensorCut | None) -> Slices:
@@ -135,25 +143,3 @@ def _pack(
 
 def _aligned(length: int) -> int:
     return -(-length // ALIGNMENT) * ALIGNMENT
-
-
-def _parameter(
-    weight: Weight,
-    placement: Placement,
-    rule: Rule | None,
-    split: Split | None,
-    gather_dtype: torch.dtype | None,
-) -> ParameterPlan:
-    spec = rule.spec if rule and rule.spec else Spec()
-    return ParameterPlan(
-        names=tuple(weight.names),
-        dtype=weight.dtype,
-        trainable=weight.trainable,
-        layout=Layout(shape=weight.shape, placement=placement, cut=split.cut if split else None),
-        spec=spec.kind,
-        spec_rule=rule.name if rule else None,
-        style=split.style if split else None,
-        style_rule=split.claim.rule if split else None,
-        lookup=spec.lookup,
-        gather_dtype=gather_dtype,
-    )

@@ -1,7 +1,7 @@
 """The `parallel` style that is asked of each weight, by the rules or by the model's own plan."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -12,8 +12,7 @@ from shardtrain.plan.model import (
     Model,
     Weight,
     ancestors,
-    check_agreement,
-    deciding_rules,
+    deciding_rule,
     joined,
     parent,
     unnumbered,
@@ -82,11 +81,11 @@ def find_claims(
 
 
 def _ruled(model: Model, weight: Weight, styling: Matches) -> Claim | None:
-    if not (rules := deciding_rules(weight, styling)):
-        return None
-    meant = {rule: _as_tied(model, weight, rule.parallel or NONE) for rule in rules}
-    check_agreement(weight, rules, styling, meant.get, "parallel style")
-    return Claim(meant[rules[0]], rules[0].name)
+    def meant(rule: Rule) -> Parallel:
+        return _as_tied(model, weight, rule.parallel or NONE)
+
+    rule = deciding_rule(weight, styling, meant, "parallel style")
+    return Claim(meant(rule), rule.name) if rule else None
 
 
 def _planned(model: Model, weight: Weight, own: Mapping[str, tuple[str, str]]) -> Claim | None:
@@ -122,19 +121,11 @@ def _stays_whole(model: Model, weight: Weight, parallel: Parallel) -> bool:
 
 
 def _own_entries(model: Model) -> dict[str, tuple[str, str]]:
-    entries = dict(_own_styles(model))
-    latent = {parent(target) for target, style in entries.values() if style == "mla_kv_a_proj"}
-    return {
-        name: (target, _BESIDE_LATENT.get(style, style) if parent(target) in latent else style)
-        for name, (target, style) in entries.items()
-    }
-
-
-def _own_styles(model: Model) -> Iterator[tuple[str, tuple[str, str]]]:
     """Parameter names, each with the entry of a transformers plan that covers it.
 
     Inner models come first, so that an outer model's plan overrides theirs.
     """
+    entries = {}
     for prefix, module in reversed(model.modules.items()):
         if not (plan := _own_plan(module)):
             continue
@@ -142,8 +133,13 @@ def _own_styles(model: Model) -> Iterator[tuple[str, tuple[str, str]]]:
             relative = name[len(prefix) :].lstrip(".")
             for target in (relative, *ancestors(relative)):
                 if style := plan.get(target) or plan.get(unnumbered(target)):
-                    yield name, (joined(prefix, target), str(style))
+                    entries[name] = joined(prefix, target), str(style)
                     break
+    latent = {parent(target) for target, style in entries.values() if style == "mla_kv_a_proj"}
+    return {
+        name: (target, _BESIDE_LATENT.get(style, style) if parent(target) in latent else style)
+        for name, (target, style) in entries.items()
+    }
 
 
 def _own_plan(module: nn.Module) -> Mapping[str, object]:

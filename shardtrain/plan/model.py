@@ -48,14 +48,13 @@ class Model:
             for leaf, parameter in module._parameters.items():
                 if parameter is not None:
                     name = joined(prefix, leaf)
-                    self._add(name, weights.setdefault(id(parameter), _weight(name, parameter)))
+                    weight = weights.setdefault(id(parameter), _weight(name, parameter))
+                    weight.names.append(name)
+                    self.named[name] = weight
         self.weights = list(weights.values())
-
-    def _add(self, name: str, weight: Weight) -> None:
-        weight.names.append(name)
-        self.named[name] = weight
-        for holder in (name, *ancestors(name)):
-            self._under.setdefault(holder, []).append(name)
+        for name in self.named:
+            for holder in (name, *ancestors(name)):
+                self._under.setdefault(holder, []).append(name)
 
     def under(self, name: str) -> list[str]:
         """The parameter names that a module's or parameter's name stands for."""
@@ -86,31 +85,28 @@ class Model:
 Matches = Mapping[Rule, frozenset[str]]  # in the config's order
 
 
-def deciding_rules(weight: Weight, matches: Matches) -> list[Rule]:
-    """The rules that have the last word on some name of a weight; the very last comes first.
+def deciding_rule(
+    weight: Weight, matches: Matches, choice: Callable[[Rule], object], what: str
+) -> Rule | None:
+    """The last rule for a weight. Those with the last word on its other names must agree with it.
 
     A rule that was overridden under one name of a tied weight is overridden under all of them.
     """
-    deciding: list[Rule] = []
+    last = None
     taken: set[str] = set()
     for rule, matched in reversed(list(matches.items())):
-        if names := matched.intersection(weight.names):
-            if taken.isdisjoint(names):
-                deciding.append(rule)
-            taken |= names
-    return deciding
-
-
-def check_agreement(
-    weight: Weight, rules: list[Rule], matches: Matches, choice: Callable[[Rule], object], what: str
-) -> None:
-    for other in rules[1:]:
-        if choice(other) != choice(rules[0]):
-            mine, its = (min(matches[r].intersection(weight.names)) for r in (rules[0], other))
+        if not (names := matched.intersection(weight.names)):
+            continue
+        if last is None:
+            last = rule
+        elif taken.isdisjoint(names) and choice(rule) != choice(last):
+            mine = min(matches[last].intersection(weight.names))
             raise ConfigError(
-                f"{rules[0].key}: {mine} is tied to {its}, to which rule {other.name} gives "
+                f"{last.key}: {mine} is tied to {min(names)}, to which rule {rule.name} gives "
                 f"another {what}. They are one tensor: make the rules agree, or remove one."
             )
+        taken |= names
+    return last
 
 
 def joined(prefix: str, name: str) -> str:

@@ -8,7 +8,7 @@ from math import gcd
 from torch import nn
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.layers import Layer, integer_attributes
+from shardtrain.plan.layers import Layer, check_parts, check_width, integer_attributes
 from shardtrain.plan.model import Model, Weight, is_linear, parent
 from shardtrain.plan.plan import ROOT
 from shardtrain.plan.values import divisors
@@ -34,7 +34,20 @@ class Pairing:
         return min(row.width for row in self.rows)
 
 
-def pair_layers(model: Model, layers: list[Layer]) -> list[Pairing]:
+def checked_pairings(model: Model, layers: list[Layer], tensor: int) -> list[Pairing]:
+    """The order puts the likeliest cause first: heads that do not divide before a width."""
+    for layer in layers:
+        check_parts(layer)
+    pairings = _pair_layers(model, layers)
+    for pairing in pairings:
+        _check_unfused(pairing)
+        _check_heads(model, pairing, tensor)
+    for layer in layers:
+        check_width(layer, tensor)
+    return pairings
+
+
+def _pair_layers(model: Model, layers: list[Layer]) -> list[Pairing]:
     """Pair layers within the smallest module that holds both kinds, and refuse any left over."""
     sites = {layer.site: layer for layer in reversed(layers) if layer.is_paired}
     pairings: list[Pairing] = []
@@ -55,7 +68,7 @@ def pair_layers(model: Model, layers: list[Layer]) -> list[Pairing]:
     return pairings
 
 
-def check_unfused(pairing: Pairing) -> None:
+def _check_unfused(pairing: Pairing) -> None:
     """Outputs that are wider than what the row split takes hold several parts."""
     taken = [row.width for row in pairing.rows]
     for column in pairing.columns:
@@ -73,7 +86,7 @@ def check_unfused(pairing: Pairing) -> None:
             )
 
 
-def check_heads(model: Model, pairing: Pairing, tensor: int) -> None:
+def _check_heads(model: Model, pairing: Pairing, tensor: int) -> None:
     if not (size := _head_size(model, pairing)):
         return
     parts = [(c, part) for c in pairing.columns for part in c.parts if part <= pairing.width]

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan.claims import GATHERED, Claim, find_claims
-from shardtrain.plan.layers import Divided, Layer, check_parts, check_width, divided_attributes
+from shardtrain.plan.layers import Divided, Layer, divided_attributes
 from shardtrain.plan.layout import TensorCut
 from shardtrain.plan.model import (
     Matches,
@@ -21,13 +21,7 @@ from shardtrain.plan.model import (
     parent,
     unnumbered,
 )
-from shardtrain.plan.pairing import (
-    Pairing,
-    check_heads,
-    check_unfused,
-    pair_layers,
-    weights_between,
-)
+from shardtrain.plan.pairing import Pairing, checked_pairings, weights_between
 from shardtrain.plan.placement import check_plain_table, spans_of
 from shardtrain.plan.plan import Style, StyleKind
 from shardtrain.plan.rules import Rule
@@ -51,29 +45,17 @@ def plan_styles(
     layers = {
         weight: _layers(model, weight, claim)
         for weight, claim in claims.items()
-        if claim.parallel.kind not in ("none", "partial") and not _is_bias(model, weight)
+        if claim.parallel.kind not in ("none", "partial") and not _biased_layers(model, weight)
     }
     if not layers:
         return {}, ()
     every_layer = [layer for owners in layers.values() for layer in owners]
-    pairings = _checked_pairings(model, every_layer, tensor)
+    pairings = checked_pairings(model, every_layer, tensor)
     splits = {weight: _split(owners[0], tensor) for weight, owners in layers.items()}
-    splits |= _bias_splits(model, layers, splits, claims)
+    by_layer = {layer.name: splits[weight] for weight, owners in layers.items() for layer in owners}
+    splits |= _bias_splits(model, by_layer, claims)
     splits = _partial_splits(model, pairings, claims) | splits
     return splits, divided_attributes(model, every_layer, tensor)
-
-
-def _checked_pairings(model: Model, layers: list[Layer], tensor: int) -> list[Pairing]:
-    """The order puts the likeliest cause first: heads that do not divide before a width."""
-    for layer in layers:
-        check_parts(layer)
-    pairings = pair_layers(model, layers)
-    for pairing in pairings:
-        check_unfused(pairing)
-        check_heads(model, pairing, tensor)
-    for layer in layers:
-        check_width(layer, tensor)
-    return pairings
 
 
 def _partial_splits(
@@ -108,8 +90,9 @@ def _partial_splits(
     return {weight: Split(claim, Style(kind="partial")) for weight, claim in found.items()}
 
 
-def _is_bias(model: Model, weight: Weight) -> bool:
-    return any(leaf == "bias" and is_linear(owner) for _, owner, leaf in model.owners(weight))
+def _biased_layers(model: Model, weight: Weight) -> list[str]:
+    """The linear layers whose bias this is."""
+    return [name for name, m, leaf in model.owners(weight) if leaf == "bias" and is_linear(m)]
 
 
 def _layers(model: Model, weight: Weight, claim: Claim) -> list[Layer]:
@@ -168,40 +151,27 @@ def _split(layer: Layer, tensor: int) -> Split:
 
 
 def _bias_splits(
-    model: Model,
-    layers: Mapping[Weight, list[Layer]],
-    splits: Mapping[Weight, Split],
-    claims: Mapping[Weight, Claim],
+    model: Model, by_layer: Mapping[str, Split], claims: Mapping[Weight, Claim]
 ) -> dict[Weight, Split]:
     """A bias is cut with its layer's outputs. After a row split it is added once, whole."""
-    weight_of = {layer.name: weight for weight, owners in layers.items() for layer in owners}
     found = {}
     for bias in model.weights:
-        names = [name for name, m, leaf in model.owners(bias) if leaf == "bias" and is_linear(m)]
-        if not names:
+        if not (names := _biased_layers(model, bias)):
             continue
-        followed = [splits[weight_of[name]] if name in weight_of else None for name in names]
+        followed = [by_layer.get(name) for name in names]
         split = followed[0]
         if len({(s.style, s.cut) if s else None for s in followed}) > 1:
             key = next(s.claim.key for s in followed if s)
             raise ConfigError(
                 f"{key}: {' and '.join(names)} share a bias, but not a style. Give them the same."
             )
-        _check_bias_claim(bias, claims.get(bias), split)
+        if claim := claims.get(bias):
+            asks_for_cut = claim.parallel.kind not in ("none", "partial") and not claim.from_model
+            if (split and claim.parallel.kind == "partial") or (not split and asks_for_cut):
+                raise ConfigError(
+                    f"{claim.key}: {bias.name} is given {claim.parallel.kind}, but its layer's "
+                    "weight is not. A bias follows its weight: match the layer instead."
+                )
         if split and split.cut and split.style.kind != "rowwise":
             found[bias] = Split(split.claim, split.style, TensorCut(dim=0, spans=split.cut.spans))
     return found
-
-
-def _check_bias_claim(bias: Weight, claim: Claim | None, split: Split | None) -> None:
-    if claim is None:
-        return
-    if split is None:
-        stray = claim.parallel.kind not in ("none", "partial") and not claim.from_model
-    else:
-        stray = claim.parallel.kind == "partial"
-    if stray:
-        raise ConfigError(
-            f"{claim.key}: {bias.name} is given {claim.parallel.kind}, but its layer's weight is "
-            "not. A bias follows its weight: match the layer instead."
-        )

@@ -35,14 +35,15 @@ class Row:
 
 def rows(plan: Plan) -> list[Row]:
     """Which rule placed each parameter where, with repeated blocks folded into one row."""
-    folded: dict[Row, list[tuple[str, ParameterPlan]]] = {}
+    folded: dict[object, list[tuple[str, ParameterPlan]]] = {}
     for unit in plan.units:
         for parameter in unit.parameters:
             inside = (name for name in unit.modules if parameter.name.startswith(f"{name}."))
             block = next(inside, unit.name)  # a merged unit has several
-            folded.setdefault(_pattern(block, parameter), []).append((block, parameter))
+            key = unnumbered(block), _pattern(parameter)
+            folded.setdefault(key, []).append((block, parameter))
     holders: dict[int, set[int]] = {}
-    return [_row(pattern, members, plan.mesh, holders) for pattern, members in folded.items()]
+    return [_row(members, plan.mesh, holders) for members in folded.values()]
 
 
 def bytes_per_rank(plan: Plan) -> list[int]:
@@ -98,24 +99,11 @@ def _holdings(layout: Layout, tensor_rank: int, shard: int) -> Iterator[tuple[in
         yield from ((rank, numel) for rank in range(shard))
 
 
-def _pattern(unit: str, parameter: ParameterPlan) -> Row:
-    """A row without the numbers in its names: equal for the parameters that fold together."""
-    return Row(
-        name=unnumbered(parameter.name),
-        unit=unnumbered(unit),
-        tied=parameter.names[1:],
-        count=1,
-        bytes=prod(parameter.layout.shape) * parameter.dtype.itemsize,
-        shape=parameter.layout.shape,
-        dtype=str(parameter.dtype).removeprefix("torch."),
-        trainable=parameter.trainable,
-        spec=parameter.spec,
-        spec_rule=parameter.spec_rule,
-        lookup=parameter.lookup,
-        ranks="",
-        style=_described(parameter.style) if parameter.style else None,
-        style_rule=parameter.style_rule,
-    )
+def _pattern(parameter: ParameterPlan) -> ParameterPlan:
+    """Without its place or the numbers in its name: equal for the parameters that fold together."""
+    names = (unnumbered(parameter.name), *parameter.names[1:])
+    layout = Layout(shape=parameter.layout.shape, placement=Replicated())
+    return replace(parameter, names=names, layout=layout, gather_dtype=None)
 
 
 def _described(style: Style) -> str:
@@ -124,22 +112,29 @@ def _described(style: Style) -> str:
     return f"{style.kind}, split_input" if style.split_input else style.kind
 
 
-def _row(
-    pattern: Row, members: list[tuple[str, ParameterPlan]], mesh: Mesh, holders: dict[int, set[int]]
-) -> Row:
+def _row(members: list[tuple[str, ParameterPlan]], mesh: Mesh, holders: dict[int, set[int]]) -> Row:
     ranks: set[int] = set()
     for _, parameter in members:
         layout = parameter.layout
         if id(layout.placement) not in holders:  # tensor rank 0 has the largest slice
             holders[id(layout.placement)] = {rank for rank, _ in _holdings(layout, 0, mesh.shard)}
         ranks |= holders[id(layout.placement)]
-    return replace(
-        pattern,
+    _, first = members[0]
+    return Row(
         name=_fold(parameter.name for _, parameter in members),
         unit=_fold(unit for unit, _ in members),
+        tied=first.names[1:],
         count=len(members),
-        bytes=pattern.bytes * len(members),
+        bytes=prod(first.layout.shape) * first.dtype.itemsize * len(members),
+        shape=first.layout.shape,
+        dtype=str(first.dtype).removeprefix("torch."),
+        trainable=first.trainable,
+        spec=first.spec,
+        spec_rule=first.spec_rule,
+        lookup=first.lookup,
         ranks=_ranges(ranks),
+        style=_described(first.style) if first.style else None,
+        style_rule=first.style_rule,
     )
 
 

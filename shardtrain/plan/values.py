@@ -4,6 +4,7 @@ import difflib
 import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 from shardtrain.errors import ConfigError
@@ -70,15 +71,11 @@ def flag(key: str, value: object) -> bool:
 
 
 def number(key: str, value: object, expected: str = "a number") -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise wrong(key, value, expected)
-    try:
-        result = float(value)
-    except (ValueError, OverflowError):
-        raise wrong(key, value, expected) from None
-    if not math.isfinite(result):
-        raise wrong(key, value, expected)
-    return result
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(result := float(value)):
+                return result
+    raise wrong(key, value, expected)
 
 
 def integer(key: str, value: object, least: int | None = None) -> int:
