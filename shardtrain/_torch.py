@@ -62,8 +62,9 @@ def allow_foreach(tensor_type: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(tensor_type)
 
 
-def foreach_function(name: str) -> Function | None:
-    return getattr(torch, f"_foreach_{name}", None)
+def foreach_functions(names: str) -> list[Function]:
+    found = (getattr(torch, f"_foreach_{name}", None) for name in names.split())
+    return [func for func in found if func is not None]
 
 
 def in_backward() -> bool:

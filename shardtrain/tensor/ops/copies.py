@@ -9,7 +9,6 @@ from shardtrain.tensor.ops import properties
 from shardtrain.tensor.ops.names import functions, getters
 from shardtrain.tensor.ops.shardwise import register_shardwise
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
-from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
 
 _CASTS = "to type type_as cpu cuda float double half bfloat16 int long bool contiguous"
@@ -86,16 +85,12 @@ def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> object:
 
 @register(Tensor.__deepcopy__)
 def _deepcopy(func: Function, args: Args, kwargs: Kwargs) -> Sharded:
+    """The same values and the same way of computing, in memory of its own."""
     original: Sharded = args[0]
-    copy = Sharded(copy_of(original.shard))
+    shard = original.shard.like(original.shard.local.clone())
+    shard.take_role_of(original.shard)
+    shard.name = f"a copy of {shard.name}"
+    copy = Sharded(shard)
     copy.requires_grad_(original.requires_grad)
     copy._is_param = original.is_parameter
-    return copy
-
-
-def copy_of(shard: LocalShard) -> LocalShard:
-    """The same values and the same way of computing, in memory of its own."""
-    copy = shard.like(shard.local.clone())
-    copy.take_role_of(shard)
-    copy.name = f"a copy of {shard.name}"
     return copy

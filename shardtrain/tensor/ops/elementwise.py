@@ -19,12 +19,14 @@ _NAMES = """
     eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not
 """
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
-_WRITES_ONLY = "zero copy fill"
+_WRITES_ONLY = "zero copy fill "
 
 
 def _spelled(names: str, pattern: str) -> str:
     return " ".join(pattern.format(name) for name in names.split()) + " "
 
+
+_IN_PLACE = _spelled(_NAMES + _WRITES_ONLY, "{}_")
 
 register_shardwise(
     functions(
@@ -35,17 +37,10 @@ register_shardwise(
     )
 )
 register_shardwise([torch.where], check=lambda *args, **kwargs: len(args) + len(kwargs) == 3)
-register_shardwise(
-    functions(_spelled(_NAMES + _WRITES_ONLY, "{}_") + _spelled(_OPERATORS, "__i{}__")), writes=True
-)
+register_shardwise(functions(_IN_PLACE + _spelled(_OPERATORS, "__i{}__")), writes=True)
 
 
-def _foreach(pattern: str) -> list[Function]:
-    found = map(_torch.foreach_function, _spelled(_NAMES + _WRITES_ONLY, pattern).split())
-    return [func for func in found if func is not None]
-
-
-@register(*_foreach("{}"), *_foreach("{}_"))
+@register(*_torch.foreach_functions(_NAMES + _WRITES_ONLY + _IN_PLACE))
 def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> object:
     """One kernel for the whole list, as clipping and weight averaging ask for."""
     if not args or any(isinstance(value, Tensor | list | tuple) for value in kwargs.values()):

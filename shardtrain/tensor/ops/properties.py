@@ -45,13 +45,11 @@ def stand_in(tensor: Any) -> Any:
     )
 )
 def _of_the_same_kind(func: Function, args: Args, kwargs: Kwargs) -> object:
-    if args:
-        return (
-            func(stand_in(args[0]), *args[1:], **kwargs)
-            if isinstance(args[0], Sharded)
-            else NotImplemented
-        )
-    return func(**{key: stand_in(value) for key, value in kwargs.items()})
+    if not args:
+        return func(**{key: stand_in(value) for key, value in kwargs.items()})
+    if not isinstance(args[0], Sharded):
+        return NotImplemented
+    return func(stand_in(args[0]), *args[1:], **kwargs)
 
 
 @register(*functions("to type_as view_as reshape_as expand_as"))

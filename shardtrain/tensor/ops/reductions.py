@@ -120,11 +120,9 @@ def _order(args: Args, kwargs: Kwargs) -> float | None:
 @register(torch.norm, Tensor.norm, torch.linalg.vector_norm)
 def _vector_norm(func: Function, args: Args, kwargs: Kwargs) -> object:
     order = _order(args, kwargs)
-    return (
-        NotImplemented
-        if order is None or not _reducible(args[0])
-        else _number(args[0], _norm(order))
-    )
+    if order is None or not _reducible(args[0]):
+        return NotImplemented
+    return _number(args[0], _norm(order))
 
 
 @register(torch._foreach_norm)
