@@ -44,7 +44,7 @@ def _job(cfg: DictConfig) -> TrainerJob:
     config = load_config(cfg.sharding)
     return TrainerJob(
         make_module=partial(_module, cfg),
-        make_data=partial(_data, cfg),
+        make_data=lambda: {"datamodule": job.build_datamodule(cfg)},
         make_trainer_args=partial(job.trainer_args, cfg),
         config=config,
         mesh=config.resolve_mesh(ranks.world_size(cfg), ranks.ranks_per_node(cfg)),
@@ -59,7 +59,3 @@ def _module(cfg: DictConfig) -> LightningModule:
     if not cfg.data:
         job.require_data(module, None)
     return module
-
-
-def _data(cfg: DictConfig) -> dict[str, object]:
-    return {"datamodule": job.build_datamodule(cfg)}

@@ -29,7 +29,7 @@ _SECONDS_FOR_FIRST_RANK = 10
 def main() -> NoReturn:
     gc.freeze()  # what is imported stays, so no collection need walk it, not even the one at exit
     status = run(sys.argv[1:])
-    if status and _has_peers():
+    if status and dist.is_initialized() and dist.get_world_size() > 1:
         # Shutting a process group down in order would wait for ranks that are stuck or gone.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -41,7 +41,10 @@ def run(argv: list[str]) -> int:
     try:
         return _dispatch(argv)
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else _failed(stop.code)
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
     except ShardingError as error:
         if not ranks.is_first_rank():
             # Rank 0 usually has the same error, and its exit ends this process: one message.
@@ -49,7 +52,8 @@ def run(argv: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
-        return _failed("Interrupted.")
+        print("Interrupted.", file=sys.stderr)
+        return 1
     except Exception:
         traceback.print_exc()
         return 1
@@ -109,14 +113,3 @@ def _show_config(args: argparse.Namespace, overrides: list[str]) -> None:
     if OmegaConf.is_config(node):
         node = resolved(node) if args.resolve else OmegaConf.to_container(node)
     print(yaml.safe_dump(node, sort_keys=False, allow_unicode=True).removesuffix("...\n"), end="")
-
-
-def _failed(message: object) -> int:
-    if message is None:
-        return 0
-    print(message, file=sys.stderr)
-    return 1
-
-
-def _has_peers() -> bool:
-    return dist.is_initialized() and dist.get_world_size() > 1

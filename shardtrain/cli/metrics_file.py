@@ -21,20 +21,15 @@ Row = Mapping[str, str]
 class MetricsFile(Logger):
     """Appends rows, and first cuts off those that a restart will log again."""
 
+    name = ""
+    version = ""
+
     def __init__(self, path: str) -> None:
         super().__init__()
         self.path = Path(path)
         self._columns: list[str] = []
         self.is_early = False  # while it is given a row that will be logged again
         self._early: set[tuple[int | None, str]] = set()
-
-    @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
 
     @property
     def save_dir(self) -> str:

@@ -40,8 +40,11 @@ def _normalised(override: str, folders: Folders) -> str:
     if "=" not in override or not key:
         raise ConfigError(f"{override}: not an override. Write key=value; --help has examples.")
     # A slip inside brackets or quotes stays an error, instead of turning into text.
-    if value[:1] + value[-1:] not in ("[]", "{}", "''", '""') and not _parses(value):
-        value = quoted(value)
+    if value[:1] + value[-1:] not in ("[]", "{}", "''", '""'):
+        try:
+            OverridesParser.create().parse_override(f"key={value}")
+        except HydraException:
+            value = quoted(value)
     if key in _RUN_DIR_ALIASES:
         return f"++run_dir={value}"
     if key.startswith(("hydra.", "hydra/")):
@@ -52,14 +55,6 @@ def _normalised(override: str, folders: Folders) -> str:
         return f"~{key}"
     _require_options(key, value, folders)
     return f"{key}={value}"
-
-
-def _parses(value: str) -> bool:
-    try:
-        OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
-        return False
-    return True
 
 
 def _require_options(group: str, value: str, folders: Folders) -> None:

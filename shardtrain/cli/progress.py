@@ -65,16 +65,12 @@ class StepBar(ProgressBar):
         if self._bar is not None and (figures := _figures(trainer, validation=True)):
             say(f"validation at step {trainer.global_step}: {figures}")
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, *_: object, **__: object) -> None:
-        self._close()
-
-    def _close(self) -> None:
+    def on_train_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if self._bar is not None and console.is_interactive:
             self._bar.stop()
         self._bar = None
+
+    on_exception = on_train_end
 
 
 def _figures(trainer: Trainer, validation: bool) -> str:

@@ -80,6 +80,7 @@ def check_launch(cfg: DictConfig) -> None:
     """Refuse a job that would wait for ranks which nobody starts."""
     launch = outside_launch()
     devices, nodes = ranks_per_node(cfg), cfg.trainer.num_nodes
+    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     if cfg.trainer.accelerator == "cuda" and not torch.cuda.is_available():
         raise ConfigError(
             "trainer.accelerator: this job wants CUDA, and there is no GPU here. "
@@ -97,12 +98,8 @@ def check_launch(cfg: DictConfig) -> None:
             f"{launch.launcher} started {launch.devices} on each of {launch.num_nodes}. Start one "
             "process per rank, or set trainer.devices=auto trainer.num_nodes=auto."
         )
-    elif launch.launcher == "Slurm" and devices * nodes > 1 and _is_batch_script():
+    elif launch.launcher == "Slurm" and devices * nodes > 1 and is_batch_script:
         raise ConfigError("Slurm started only one of the ranks. Put srun before the command.")
-
-
-def _is_batch_script() -> bool:
-    return os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
 
 
 def _count(trainer: DictConfig, name: str, default: int) -> int:

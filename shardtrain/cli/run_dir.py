@@ -1,7 +1,6 @@
 """A job's folder: one for all ranks and restarts, with its config and checkpoints."""
 
 import hashlib
-import itertools
 import os
 import re
 import time
@@ -70,7 +69,7 @@ def changes(cfg: DictConfig) -> dict[str, tuple[object, object]]:
     except (OSError, yaml.YAMLError):
         return {}
     old, new = dict(_leaves("", saved)), dict(_leaves("", resolved(cfg)))
-    pairs = {key: (old.get(key), new.get(key)) for key in itertools.chain(old, new)}
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 

@@ -54,7 +54,7 @@ class Folders(ConfigSource):
         group, _, name = config_path.partition("/")
         if name.lower().endswith(_SUFFIXES) and Path(name).expanduser().is_file():
             return Path(name).expanduser()
-        folders = self._folders(group) if name else self._folders("")
+        folders = self._folders(group if name else "")
         files = (f / f"{name or group}{suffix}" for f in folders for suffix in ("", *_SUFFIXES))
         return next((file for file in files if file.suffix in _SUFFIXES and file.is_file()), None)
 

@@ -91,19 +91,16 @@ def _typed(key: str, value: object, annotation: object) -> object:
     kinds = typing.get_args(annotation) if is_union else (annotation,)
     if type(value) in kinds or not all(kind in _SCALARS or kind is type(None) for kind in kinds):
         return value
+    expected = values.listed(_SCALARS.get(kind, "null") for kind in kinds)
     if type(value) is str and {int, float} & set(kinds):  # as ${oc.env:NAME} gives it
-        return _typed(key, values.number(key, value, _expected(kinds)), annotation)
+        return _typed(key, values.number(key, value, expected), annotation)
     if type(value) is float and int in kinds and value.is_integer():  # such as 1e5
         return int(value)
     if type(value) is int and (float in kinds or str in kinds):  # such as a folder named 2024
         return value if float in kinds else str(value)
     if bool in kinds and (answer := values.truth(value)) is not None:
         return answer
-    raise values.wrong(key, value, _expected(kinds))
-
-
-def _expected(kinds: tuple[type, ...]) -> str:
-    return values.listed(_SCALARS.get(kind, "null") for kind in kinds)
+    raise values.wrong(key, value, expected)
 
 
 def _name(target: Target) -> str:

@@ -36,7 +36,8 @@ def train(cfg: DictConfig) -> None:
     trainer = _trainer(cfg)
     module, datamodule = job.build_module(cfg), job.build_datamodule(cfg)
     job.require_data(module, datamodule)
-    if job.is_sharded(cfg) and not _is_built_later(module):
+    is_built_later = any(is_overridden(hook, module) for hook in ("setup", "configure_model"))
+    if job.is_sharded(cfg) and not is_built_later:
         make_plan(module, sharding, mesh)
     run_dir.create(Path(cfg.run_dir))
 
@@ -58,7 +59,7 @@ def train(cfg: DictConfig) -> None:
         raise
     leave_at_exit()  # Lightning's own strategies leave a Gloo group running
     if trainer.is_global_zero:
-        _conclude(cfg, trainer, finish, resume)
+        _conclude(trainer, finish, resume)
     wait_for_children(trainer)
 
 
@@ -75,10 +76,6 @@ def _trainer(cfg: DictConfig) -> Trainer:
         raise ConfigError(f"trainer: {error}") from None
 
 
-def _is_built_later(module: LightningModule) -> bool:
-    return any(is_overridden(hook, module) for hook in ("setup", "configure_model"))
-
-
 def _announce(cfg: DictConfig, module: LightningModule, resume: str | None) -> None:
     count, world = sum(p.numel() for p in module.parameters()), ranks.world_size(cfg)
     size = f" ({count:,} parameters)" if count else ""
@@ -93,7 +90,7 @@ def _announce(cfg: DictConfig, module: LightningModule, resume: str | None) -> N
     say()
 
 
-def _conclude(cfg: DictConfig, trainer: Trainer, finish: Finish, resume: str | None) -> None:
+def _conclude(trainer: Trainer, finish: Finish, resume: str | None) -> None:
     if finish.saved_step is not None:
         say(f"\nCheckpoint: {finish.checkpoint}")
     elif resume and finish.checkpoint:

@@ -29,6 +29,7 @@ from shardtrain.tasks.tokens import (
 )
 
 _CACHE_FORMAT = 1
+_TOKEN_DTYPES = [f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)]
 
 
 class TextData(SampleStream):
@@ -56,7 +57,8 @@ class TextData(SampleStream):
         require_at_least(1, "data", seq_len=seq_len, val_samples=val_samples)
         self.path, self.val_path, self.tokenizer_name = path, val_path, tokenizer
         self.seq_len, self.val_samples, self.text_key = seq_len, val_samples, text_key
-        self.encoding, self.token_dtype = _encoding(encoding), _integer_dtype(token_dtype)
+        self.encoding = _encoding(encoding)
+        self.token_dtype = np.dtype(choice("data.token_dtype", token_dtype, _TOKEN_DTYPES))
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "shardtrain"
         self.cache_dir = Path(cache_dir or home).expanduser()
         self.vocab_size: int | None = None  # the model's
@@ -139,8 +141,3 @@ def _encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError:
         raise ConfigError(f"data.encoding: {name!r} is unknown. Try utf-8 or cp1252.") from None
-
-
-def _integer_dtype(name: str) -> np.dtype:
-    names = [f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)]
-    return np.dtype(choice("data.token_dtype", name, names))
