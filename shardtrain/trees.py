@@ -1,6 +1,6 @@
 """Walks nested values: arguments, batches, outputs and checkpoints.
 
-Dicts, lists, tuples and deques are always entered, and other objects where `through` says so.
+Dicts, lists, tuples and deques are entered, and other objects where `through` says so.
 Nothing is changed in place. A container in which nothing changes is returned as it is, and any
 other keeps its type and its attributes.
 """
@@ -36,16 +36,21 @@ def leaves(tree: Tree, kind: Kind[T], through: Through = None) -> Iterator[T]:
 
 
 def mapped(
-    tree: Tree, kind: Kind[T], change: Callable[[T], object], through: Through = None
+    tree: Tree,
+    kind: Kind[T],
+    change: Callable[[T], object],
+    through: Through = None,
+    only: Through = None,
 ) -> Tree:
-    """With `change` applied to each leaf of this kind."""
+    """With `change` applied to each leaf of this kind. `only` narrows what is entered."""
     if isinstance(tree, kind):
         return change(tree)
-    if not (isinstance(tree, _CONTAINERS) or (through and through(tree))):
+    is_container = isinstance(tree, _CONTAINERS) or (through and through(tree))
+    if not is_container or (only and not only(tree)):
         return tree
     changes = {}
     for key, old in _items(tree):
-        if (new := mapped(old, kind, change, through)) is not old:
+        if (new := mapped(old, kind, change, through, only)) is not old:
             changes[key] = new
     return replaced(tree, changes) if changes else tree
 
@@ -93,7 +98,8 @@ def _items(tree: Tree) -> Iterable[tuple[Any, Tree]]:
 
 def replaced(tree: Tree, changes: dict[Any, Tree]) -> Tree:
     """A copy with other values at these keys, indices or attributes."""
-    if isinstance(tree, tuple):
+    # torch.fx hands its functions lists that refuse writes. By name, so as not to import torch.
+    if isinstance(tree, tuple) or type(tree).__name__ == "immutable_list":
         members = [changes.get(index, old) for index, old in enumerate(tree)]
         return getattr(tree, "_make", type(tree))(members)
     if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):

@@ -84,13 +84,14 @@ class _Reader:
             argument.read.refresh()
             self.reads[id(argument.read)] = argument.read
             self.found_views = True
-        elif isinstance(argument, list | tuple) and kind is not torch.Size:
-            items = [self.whole(item) for item in argument]
-            if any(new is not old for new, old in zip(items, argument, strict=True)):
-                return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        elif kind is dict:
-            return {key: self.whole(item) for key, item in argument.items()}
+        elif _may_hold_weights(argument):
+            return trees.mapped(argument, (Sharded, WeightView), self.whole, only=_may_hold_weights)
         return argument
+
+
+def _may_hold_weights(value: object) -> bool:
+    kind = type(value)
+    return kind is dict or (isinstance(value, (list, tuple)) and kind is not torch.Size)
 
 
 def call_gathered(
@@ -100,7 +101,7 @@ def call_gathered(
     reader = _Reader(may_round or func in _ROUNDING, sliced)
     with _torch.outside_transforms():
         args = tuple([reader.whole(argument) for argument in args])
-        kwargs = kwargs and reader.whole(kwargs)
+        kwargs = kwargs and {name: reader.whole(value) for name, value in kwargs.items()}
     found = list(reader.reads.values())
     if not found:
         raise unreachable(func)
