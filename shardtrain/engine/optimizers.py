@@ -63,7 +63,7 @@ def adapt_optimizer(
                 " Use another optimizer, such as AdamW."
             )
     _parameters(optimizer)
-    update = _own_step(optimizer)
+    update = own = _own_step(optimizer)
     on_shards = update is None and type(optimizer) in elementwise
     lost_writes = LostWrites(world)
     if update is None:
@@ -108,8 +108,7 @@ def adapt_optimizer(
             scheduler.reducer.exchange.settle()  # before a callback can save these weights
         return loss
 
-    own = _own_step(optimizer)  # which runs the hooks itself
-    hooked: Any = step if own else Optimizer.profile_hook_step(step)
+    hooked: Any = step if own else Optimizer.profile_hook_step(step)  # `own` runs the hooks itself
     hooked._wrapped_by_lr_sched, hooked.replaces = True, own
     optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
     return lost_writes
@@ -194,13 +193,9 @@ def _same_memory(at: object, one: Tensor, other: Tensor) -> bool:
 
 def _to_local(value: Any, parameter: Sharded) -> Any:
     """Plain state in the parameter's shape comes from an ordinary checkpoint."""
-    if isinstance(value, Sharded):
-        return (
-            value.shard.local
-            if value.shard.matches(parameter.shard)
-            else localize([value], parameter.shard)[0]
-        )
-    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shard.layout.shape:
+    if isinstance(value, Sharded) or (
+        isinstance(value, Tensor) and value.ndim and value.shape == parameter.shard.layout.shape
+    ):
         return localize([value], parameter.shard)[0]
     return value
 

@@ -19,7 +19,12 @@ from shardtrain.parallel.data.packing import (
 from shardtrain.plan.layout import Flat, Replicated
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.refusals import refuse
+from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
+
+
+def gather_dtype(shard: LocalShard) -> torch.dtype | None:
+    return shard.plan.gather_dtype if shard.plan is not None else None
 
 
 def kind_of(tensor: Sharded) -> tuple[object, ...]:
@@ -27,14 +32,8 @@ def kind_of(tensor: Sharded) -> tuple[object, ...]:
     placement = shard.layout.placement
     if isinstance(placement, Flat):
         return placement.buffer, placement.chunk  # the plan has sorted these by kind
-    gather_dtype = shard.plan.gather_dtype if shard.plan else None
-    return (
-        type(placement),
-        shard.layout.cut is None,
-        tensor.dtype,
-        gather_dtype,
-        tensor.requires_grad,
-    )
+    is_uncut = shard.layout.cut is None
+    return type(placement), is_uncut, tensor.dtype, gather_dtype(shard), tensor.requires_grad
 
 
 class Bucket:
@@ -46,7 +45,7 @@ class Bucket:
         self.tensors = list(tensors)
         self.label = label
         self.world = first.world
-        self.gather_dtype = first.plan.gather_dtype if first.plan and not lone else None
+        self.gather_dtype = None if lone else gather_dtype(first)
         self._lone = lone
         self._replicated = isinstance(first.layout.placement, Replicated)
         packing: type[Packing] = BoxPacking
@@ -55,7 +54,7 @@ class Bucket:
         elif isinstance(first.layout.placement, Flat) and not lone:
             packing = FlatPacking
         self._packing = packing([tensor.shard.layout for tensor in tensors], self.world.mesh.shard)
-        self._lengths = self.world.each(lambda at: _unless_equal(self._packing.lengths(at)))
+        self._lengths = self.world.each(self._packing.lengths)
         self._flat: Tensor | None = None
         if not lone:
             self._own_flat()
@@ -139,10 +138,6 @@ class Bucket:
             return self._packing.local_views(at, flat.to(local.device, local.dtype))
 
         return list(world.each(averaged, flat))
-
-
-def _unless_equal(lengths: list[int] | None) -> list[int] | None:
-    return lengths if lengths is not None and len(set(lengths)) > 1 else None
 
 
 @contextmanager

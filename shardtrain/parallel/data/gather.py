@@ -1,7 +1,6 @@
 """The gather route: run any function on whole values, and carry its writes back to the shards."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -114,31 +113,31 @@ def call_gathered(
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
-    if (unversioned := _unversioned_writes(func)) is not None:
+    if (unversioned := _unversioned_writes(func, args, kwargs)) is not None:
         if isinstance(result, dist.Work):
             result.wait()
-        _mark_written(unversioned(args, kwargs), found)
+        _mark_written(unversioned, found)
     for read in found:
         if read.value._version != read.version:
             _check_not_recorded(read)
-            read.write_back(random=_name(func) in _RANDOM_FILLS)
+            read.write_back(random=getattr(func, "__name__", None) in _RANDOM_FILLS)
     if lends and func in ADDRESSES:
         return LentAddress(result, found[0])
     return _keep_aliases(result, found)
 
 
-def _unversioned_writes(func: Function) -> Callable[[Args, Kwargs], Any] | None:
+def _unversioned_writes(func: Function, args: Args, kwargs: Kwargs) -> trees.Tree | None:
     """For a function that may write without counting it, which of its arguments those are."""
     if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-        return lambda args, kwargs: (args, kwargs)
+        return args, kwargs
     if func in (F.batch_norm, F.instance_norm):
-        return lambda args, kwargs: [
+        return [
             (args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
             for updating in ("training", "use_input_stats")
             if kwargs.get(updating)
         ]
     if _torch.is_operator(func):  # whose kernel may be anything
-        return partial(_torch.written_arguments, func)
+        return _torch.written_arguments(func, args, kwargs)
     return None
 
 
@@ -147,10 +146,6 @@ def _mark_written(arguments: Any, reads: list[Read]) -> None:
     for read in reads:
         if any(leaf is read.tensor or getattr(leaf, "read", None) is read for leaf in leaves):
             read.version = -1
-
-
-def _name(func: Function) -> str:
-    return getattr(func, "__name__", repr(func))
 
 
 def _check_not_recorded(read: Read) -> None:

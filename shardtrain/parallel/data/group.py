@@ -117,14 +117,6 @@ class ParamGroup:
         if loans.by_shard and not self.lone:
             loans.end(tensor.shard for tensor in self.tensors)
 
-    def remove(self, number: int) -> None:
-        """That tensor leaves. Its old values stay in their place, since the others keep theirs."""
-        left_behind = self.tensors[number] = Sharded(self.tensors[number].shard)
-        for bucket, numbers in self.buckets:
-            if number in numbers:
-                bucket.tensors[number - numbers.start] = left_behind
-        self.recorded = None
-
     def replaced(self, number: int, whole: Tensor | None) -> None:
         tensor, slices = self.tensors[number], self._slices
         if tensor.shard.slot is None:  # else only its memory has moved, perhaps on this rank alone
@@ -159,7 +151,13 @@ class GroupSlot(NamedTuple):
         self.group.replaced(self.number, whole)
 
     def remove(self) -> None:
-        self.group.remove(self.number)
+        """The tensor leaves. Its old values stay in their place, since the others keep theirs."""
+        group, number = self
+        left_behind = group.tensors[number] = Sharded(group.tensors[number].shard)
+        for bucket, numbers in group.buckets:
+            if number in numbers:
+                bucket.tensors[number - numbers.start] = left_behind
+        group.recorded = None
 
 
 def slot_of(shard: LocalShard) -> GroupSlot | None:

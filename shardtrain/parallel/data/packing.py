@@ -170,7 +170,8 @@ class BoxPacking(Packing):
         return list(zip(accumulate(numels, initial=0), numels, strict=False))
 
     def lengths(self, at: MeshCoord) -> list[int] | None:
-        return [self.length(at._replace(shard=shard)) for shard in range(self.shard_ranks)]
+        lengths = [self.length(at._replace(shard=shard)) for shard in range(self.shard_ranks)]
+        return lengths if len(set(lengths)) > 1 else None
 
     def _find_parts(self, tensor_rank: int) -> Iterator[tuple[int, tuple[slice, ...], int, Shape]]:
         start = 0

@@ -8,6 +8,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.autograd import record
+from shardtrain.parallel.data.bucket import gather_dtype
 from shardtrain.parallel.data.group import GroupSlot, ParamGroup
 from shardtrain.parallel.data.scheduler import scheduler_of
 from shardtrain.tensor import loans, write_check
@@ -15,10 +16,6 @@ from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded, whole_value
 from shardtrain.tensor.slices import join_slices, take_slice
 from shardtrain.tensor.stand_for import stand_for
-
-
-def gather_dtype(shard: LocalShard) -> torch.dtype | None:
-    return shard.plan.gather_dtype if shard.plan is not None else None
 
 
 def slice_from(group: ParamGroup, number: int, rounded_to: torch.dtype | None) -> Tensor:

@@ -5,7 +5,6 @@ rank's own gradient, and a parameter that no rank used keeps `grad` None.
 """
 
 from collections.abc import Callable, Generator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +15,11 @@ from shardtrain.comm.world import Counts, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.parallel.data.turns import Turns
+from shardtrain.patching import patched
 from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
 
 _Deliver = Callable[[Sharded, Tensor], None]
-
-
-class _Arrival(NamedTuple):
-    """A parameter's share in one reduction."""
-
-    parameter: Sharded
-    used_here: bool
 
 
 class GradReducer:
@@ -47,7 +40,8 @@ class GradReducer:
         self._group_named, self._turns = groups, turns
         self._waiting: dict[int, ParamGroup] = {}  # with gradients that are not on their way yet
         self._under_way: list[Generator[None, None, None]] = []
-        self._arrivals: list[_Arrival] = []
+        # Each parameter's share in one reduction, and whether it was used here.
+        self._arrivals: list[tuple[Sharded, bool]] = []
         self._served: dict[int, tuple[Sharded, Tensor]] = {}  # until this rank's backward ends
         self._had_none: set[int] = set()
         self.has_deferred = False
@@ -63,11 +57,8 @@ class GradReducer:
 
     def receive(self, group: ParamGroup, number: int, gradient: Tensor) -> None:
         """Take this rank's gradient of one slice."""
-        gradient = (
-            gradient.detach().to_dense()
-            if gradient.is_sparse or gradient.requires_grad
-            else gradient
-        )
+        if gradient.is_sparse or gradient.requires_grad:
+            gradient = gradient.detach().to_dense()
         earlier = group.incoming.get(number)
         if earlier is not None:
             gradient = earlier.to(torch.promote_types(earlier.dtype, torch.float32)) + gradient
@@ -122,9 +113,7 @@ class GradReducer:
     def _reduce(
         self, bucket: Bucket, gradients: list[Tensor | None], deliver: _Deliver
     ) -> Generator[None, None, None]:
-        self._arrivals += map(
-            _Arrival, bucket.tensors, (gradient is not None for gradient in gradients)
-        )
+        self._arrivals += zip(bucket.tensors, [g is not None for g in gradients], strict=True)
         steps = bucket.reduce(gradients, self.dtype)
         del gradients
         for parameter, local in zip(bucket.tensors, (yield from steps), strict=True):
@@ -145,16 +134,13 @@ class GradReducer:
 
     def arrived(self, parameter: Sharded, local: Tensor) -> None:
         """Take a gradient that has been averaged elsewhere."""
-        self._arrivals.append(_Arrival(parameter, True))
+        self._arrivals.append((parameter, True))
         self.accumulate(parameter, local)
 
     def flush(self) -> None:
         """Reduce what has been deferred."""
-        defer, self.defer = self.defer, False
-        try:
+        with patched(self, "defer", False):
             self.finish()
-        finally:
-            self.defer = defer
 
     def finish(self) -> None:
         """Complete every `.grad`. All ranks call this at the end of a backward."""
@@ -181,7 +167,7 @@ class GradReducer:
     def _settle(self, sweep: bool) -> dict[int, Sharded]:
         """Which parameters some rank has used. A rank that has used all need not wait to hear."""
         arrivals = self._arrivals
-        own: Counts = {n: 1 for n, arrival in enumerate(arrivals) if not arrival.used_here}
+        own: Counts = {n: 1 for n, (_, used_here) in enumerate(arrivals) if not used_here}
         if sweep and self._waiting:
             own = {**own, "strays": 1}
         exchange = self.exchange.start(own, "listing unused parameters")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any, Protocol, cast
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from shardtrain.parallel.data import turns
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.parallel.data.reducer import GradReducer
 from shardtrain.parallel.data.turns import Turns
+from shardtrain.patching import patched
 from shardtrain.tensor.shard import LocalShard
 
 
@@ -214,14 +215,9 @@ class UnshardScheduler:
             self.reducer.finish()
         self._release_served()
 
-    @contextmanager
-    def suspending(self, on: bool) -> Iterator[None]:
+    def suspending(self, on: bool) -> AbstractContextManager[None]:
         """While on, no read counts as inside its unit."""
-        before, self._suspended = self._suspended, on
-        try:
-            yield
-        finally:
-            self._suspended = before
+        return patched(self, "_suspended", on)
 
     def _forget_recordings(self) -> None:
         for group in self._held:

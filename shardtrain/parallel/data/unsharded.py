@@ -33,7 +33,8 @@ class UnshardedParams:
 
     def tie(self, output: T) -> T:
         """Make sure that the output's backward reaches the group, as it may on other ranks."""
-        first = first_recorded(output)
+        tensors = trees.leaves(output, Tensor, trees.records)
+        first = next((tensor for tensor in tensors if tensor.requires_grad), None)
         if first is None or _torch.is_transformed(first) or _leads_to(first, self.token.grad_fn):
             return output
 
@@ -41,10 +42,6 @@ class UnshardedParams:
             return _Tie.apply(tensor, self.token) if tensor.requires_grad else tensor
 
         return cast(T, trees.mapped(output, Tensor, tied, trees.records))
-
-
-def first_recorded(output: object) -> Tensor | None:
-    return next((t for t in trees.leaves(output, Tensor, trees.records) if t.requires_grad), None)
 
 
 def _leads_to(tensor: Tensor, goal: Any) -> bool:
