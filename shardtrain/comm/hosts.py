@@ -1,10 +1,9 @@
 """Everything that real ranks say to each other beside their tensors' collectives."""
 
-import math
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -40,8 +39,8 @@ class Hosts:
     def __init__(self, store: dist.Store, world: World, rank: int, timeout: timedelta) -> None:
         self._trees = trees = trees_of(world.mesh, rank)
         neighbours = {other for tree in trees.values() for other in tree.neighbours}
-        self._links = links = Links(store, rank, neighbours, timeout)
-        self.voters = {axis: _Voters(self, links, trees[axis], axis, world) for axis in trees}
+        self.links = links = Links(store, rank, neighbours, timeout)
+        self.voters = {axis: _Voters(self, trees[axis], axis, world) for axis in trees}
         self.locksteps = {axis: Lockstep(self.voters[axis]) for axis in trees}
         self.watchdog = Watchdog(links, trees, self.locksteps, timeout)
         self.channels = {axis: Channel(links, trees[axis], axis) for axis in trees}
@@ -49,22 +48,11 @@ class Hosts:
         self.background = BackgroundChannel(Channel(links, trees["world"], "background"), timeout)
         links.start()
 
-    def close(self) -> None:
-        self._links.close()
-
     def result(self, future: "futures.Future[Terms | None]") -> Any:
         self.watchdog.wait(lambda seconds: bool(futures.wait([future], seconds).done))
         if isinstance(error := future.exception(), LostRank):
             self.watchdog.fail_without(*error.args)
         return future.result()
-
-    @contextmanager
-    def without_timeout(self) -> Iterator[None]:
-        timeout, self.watchdog.timeout = self.watchdog.timeout, math.inf
-        try:
-            yield
-        finally:
-            self.watchdog.timeout = timeout
 
     def abandon(self, error: BaseException) -> None:
         """If all ranks stop at the same point, the groups stay good for whoever catches it."""
@@ -79,7 +67,7 @@ class Hosts:
                 if all(found[key] == len(self._trees[key[0]].ranks) for key in found):
                     return
         self.watchdog.announce(
-            f"Rank {self._links.rank} failed with {type(error).__name__}: {error}"
+            f"Rank {self.links.rank} failed with {type(error).__name__}: {error}"
         )
 
 
@@ -87,12 +75,12 @@ class _Voters:
     """A lockstep's votes, over one tree. Owns the news that ranks have `parted`: that one has had
     to serve another. From then on all vote on everything, so that none runs ahead of the others."""
 
-    def __init__(self, hosts: Hosts, links: Links, tree: Tree, axis: str, world: World) -> None:
+    def __init__(self, hosts: Hosts, tree: Tree, axis: str, world: World) -> None:
         self.parted = False
-        self._hosts, self._links, self._axis, self._world = hosts, links, axis, world
-        self._channel = Channel(links, tree, f"vote {axis}")
+        self._hosts, self._links, self._axis, self._world = hosts, hosts.links, axis, world
+        self._channel = Channel(self._links, tree, f"vote {axis}")
         self._wary = world.wary if axis == "world" else set()
-        links.handlers[f"parted {axis}"] = self._spread
+        self._links.handlers[f"parted {axis}"] = self._spread
 
     def goes_ahead(self, scripted: Event) -> bool:
         # A request can wait: the rank that it passes by serves it. Nothing else can be made up for.

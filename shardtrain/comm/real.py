@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -22,6 +23,7 @@ from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Member, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
+from shardtrain.patching import patched
 from shardtrain.plan.mesh import SPANS, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
@@ -81,9 +83,9 @@ class RealWorld(World):
     def __init__(
         self, mesh: Mesh, device: torch.device, *, native: bool, timeout: timedelta
     ) -> None:
-        super().__init__(mesh, device)
         self.rank = dist.get_rank()
         self._coord = mesh.coord(self.rank)
+        super().__init__(mesh, device, (self._coord,))
         backend = str(dist.get_backend())
         self._fake = backend == "fake"
         self._on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
@@ -134,16 +136,11 @@ class RealWorld(World):
 
     def close(self) -> None:
         if self._hosts is not None:
-            self._hosts.close()
+            self._hosts.links.close()
         if self.failed:
             # Never freed: a group's destructor waits for collectives that will not finish.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._made.values())))
         self._made, self._groups, self._reducers, self._connected = {}, {}, {}, set()
-
-    @property
-    @override
-    def coords(self) -> Sequence[MeshCoord]:
-        return (self._coord,)
 
     @property
     @override
@@ -251,7 +248,9 @@ class RealWorld(World):
 
     @override
     def without_timeout(self) -> AbstractContextManager[None]:
-        return super().without_timeout() if self._hosts is None else self._hosts.without_timeout()
+        if self._hosts is None:
+            return super().without_timeout()
+        return patched(self._hosts.watchdog, "timeout", math.inf)
 
     def _pending(self, works: Sequence[Any], result: Callable[[], Tensor]) -> Pending[Tensor]:
         def finish() -> Tensor:

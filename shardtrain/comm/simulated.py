@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, cached_property, reduce
 from typing import Any, TypeVar, cast
 
 import torch
@@ -80,26 +80,18 @@ class SimulatedWorld(World):
     """Python runs once for all ranks. A collective is arithmetic on their tensors."""
 
     def __init__(self, mesh: Mesh, mode: Any) -> None:
-        super().__init__(mesh, torch.device("cpu"))
+        super().__init__(mesh, torch.device("cpu"), list(map(mesh.coord, range(mesh.size()))))
         self._mode = mode
-        self._coords = [mesh.coord(rank) for rank in range(mesh.size())]
-        self._groups: dict[Axis, tuple[tuple[int, ...], ...]] = {}
+        self._groups = cache(mesh.groups)
 
-    @property
-    @override
-    def coords(self) -> Sequence[MeshCoord]:
-        return self._coords
-
-    @property
+    @cached_property
     @override
     def process_group(self) -> dist.ProcessGroup | None:
-        if "_shard_group" not in vars(self):
-            self._shard_group = dist.new_group(list(self.mesh.groups("shard")[0]))
-        return cast(dist.ProcessGroup, self._shard_group)
+        return cast(dist.ProcessGroup, dist.new_group(list(self._groups("shard")[0])))
 
     @override
     def each(self, function: Callable[..., Any], *args: Any) -> Any:
-        by_rank = zip(self._coords, *map(self.split, args), strict=True)
+        by_rank = zip(self.coords, *map(self.split, args), strict=True)
         with _torch.without_modes():
             return self.join([function(*own) for own in by_rank])
 
@@ -111,7 +103,7 @@ class SimulatedWorld(World):
             return value.values
         if type(value) in (list, tuple) and value:
             return [type(value)(own) for own in zip(*map(self.split, value), strict=True)]
-        return [value] * len(self._coords)
+        return [value] * len(self.coords)
 
     def join(self, values: list[Any]) -> Any:
         """One value that stands for these, one per rank: the inverse of `split`."""
@@ -167,12 +159,10 @@ class SimulatedWorld(World):
 
     def _by_group(self, axis: Axis, collective: Callable[..., Sequence[Any]], *args: Any) -> Any:
         """`collective` maps the lists of one group's arguments to the list of its results."""
-        if axis not in self._groups:
-            self._groups[axis] = self.mesh.groups(axis)
         by_rank = [self.split(arg) for arg in args]
         results: dict[int, Any] = {}
         with _torch.without_modes(), torch.no_grad():
-            for group in self._groups[axis]:
+            for group in self._groups(axis):
                 own = ([values[rank] for rank in group] for values in by_rank)
                 results.update(zip(group, collective(*own), strict=True))
             return self.join([results[rank] for rank in range(len(results))])

@@ -84,9 +84,10 @@ class World(ABC):
     None only for a collective that follows from an event on which the ranks have already agreed.
     """
 
-    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+    def __init__(self, mesh: Mesh, device: torch.device, coords: Sequence[MeshCoord]) -> None:
         self.mesh = mesh
         self.device = device
+        self.coords = coords  # the ranks that this process plays
         # By collective and axis. Bytes are those of the larger of input and output, on one rank.
         self.calls: Counter[tuple[str, Axis]] = Counter()
         self.bytes: Counter[tuple[str, Axis]] = Counter()
@@ -101,11 +102,6 @@ class World(ABC):
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
-
-    @property
-    @abstractmethod
-    def coords(self) -> Sequence[MeshCoord]:
-        """The ranks that this process plays."""
 
     @property
     @abstractmethod
