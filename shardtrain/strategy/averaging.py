@@ -1,7 +1,7 @@
 """Lightning's weight-averaging callbacks, with a copy of the model that is sharded as it is."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 
 from lightning.pytorch import Callback
@@ -26,17 +26,12 @@ class PostponedSetups:
     def __init__(self) -> None:
         self._calls: list[tuple[Callback, partial[None]]] = []
 
-    @contextmanager
-    def collecting(self, callbacks: Iterable[Callback]) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self._calls.clear)
-            for callback in callbacks:
-                if isinstance(
-                    callback, packages.either(WeightAveraging, StochasticWeightAveraging)
-                ):
-                    postpone = partial(self._add, callback, callback.setup)
-                    stack.enter_context(patched(callback, "setup", postpone))
-            yield
+    def collect(self, run: ExitStack, callbacks: Iterable[Callback]) -> None:
+        run.callback(self._calls.clear)
+        for callback in callbacks:
+            if isinstance(callback, packages.either(WeightAveraging, StochasticWeightAveraging)):
+                postpone = partial(self._add, callback, callback.setup)
+                run.enter_context(patched(callback, "setup", postpone))
 
     def _add(
         self, callback: Callback, setup: Callable[..., None], *args: object, **kwargs: object

@@ -1,7 +1,7 @@
 """Saving and loading for a Trainer."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -111,12 +111,10 @@ class Checkpointer:
         weights = checkpoint[format.WEIGHTS]
         load_weights(self._module, self._ranks.world, weights, self._left_out, strict=strict)
 
-    @contextmanager
-    def run(self, trainer: pl.Trainer) -> Iterator[None]:
+    def run(self, trainer: pl.Trainer) -> AbstractContextManager[None]:
         """Around a fit, validate, test or predict."""
         refuse_plugin(internals.checkpoint_plugin.get(trainer))
-        with patched(self, "_is_running", True):
-            yield
+        return patched(self, "_is_running", True)
 
     def begin_training(self) -> None:
         self._final_loop_state = None

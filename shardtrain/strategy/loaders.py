@@ -1,7 +1,7 @@
 """Data loaders whose lengths differ between ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
@@ -52,29 +52,19 @@ class UnevenEvaluation:
     def __init__(self) -> None:
         self._gathered: ExitStack | None = None
 
-    @contextmanager
-    def watching_streams(self, module: pl.LightningModule, world: World) -> Iterator[None]:
+    def watch_streams(self, run: ExitStack, module: pl.LightningModule, world: World) -> None:
         trainer = module.trainer
         validation = trainer.fit_loop.epoch_loop.val_loop
-        with ExitStack() as stack:
-            for loop in (
-                validation,
-                trainer.validate_loop,
-                trainer.test_loop,
-                trainer.predict_loop,
-            ):
-                reset = partial(self._open_loaders, loop, loop.reset, module, world)
-                stack.enter_context(patched(loop, "reset", reset))
-            yield
+        for loop in (validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            reset = partial(self._open_loaders, loop, loop.reset, module, world)
+            run.enter_context(patched(loop, "reset", reset))
 
     def _open_loaders(
         self, loop: object, reset: Callable[[], None], module: pl.LightningModule, world: World
     ) -> None:
         """Only the loop's own iterators report: the user may read the same loaders on one rank."""
-        combined, report = (
-            internals.loaders_of_loop.get(loop),
-            partial(self._compare, module, world),
-        )
+        combined = internals.loaders_of_loop.get(loop)
+        report = partial(self._compare, module, world)
         loaders = combined.flattened
         lengths = [sized_len(loader) for loader in loaders]
         streams = world.any_rank([length is None for length in lengths], "looking for streams")

@@ -1,8 +1,8 @@
 """What Lightning's checkpoint callbacks do by themselves, sent through the strategy for one run."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 import lightning.pytorch as pl
@@ -15,26 +15,24 @@ from shardtrain.patching import patched
 from shardtrain.strategy import internals
 from shardtrain.strategy.packages import instances, is_a
 
+Link = Callable[[str, str], None]
 Pending = Callable[[], Mapping[str, bool]]
 
 
-@contextmanager
-def redirected(
-    trainer: pl.Trainer, world: World, link: Callable[[str, str], None], pending: Pending
-) -> Iterator[None]:
-    with ExitStack() as stack:
-        for callback in callbacks(trainer):
-            # Lightning removes the old link first, and would not wait for a save in the background.
-            stack.enter_context(
-                internals.link_checkpoint.patched(callback, lambda _, *paths: link(*paths))
-            )
-            exists = partial(_exists, callback.file_exists, pending)
-            stack.enter_context(patched(callback, "file_exists", exists))
-        for saver in trainer.checkpoint_callbacks:
-            if is_a(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", False):
-                save = partial(_if_all_ranks_stop, saver.on_exception, world)
-                stack.enter_context(patched(saver, "on_exception", save))
-        yield
+def redirect(
+    run: ExitStack, trainer: pl.Trainer, world: World, link: Link, pending: Pending
+) -> None:
+    for callback in callbacks(trainer):
+        # Lightning removes the old link first, and would not wait for a save in the background.
+        run.enter_context(
+            internals.link_checkpoint.patched(callback, lambda _, *paths: link(*paths))
+        )
+        exists = partial(_exists, callback.file_exists, pending)
+        run.enter_context(patched(callback, "file_exists", exists))
+    for saver in trainer.checkpoint_callbacks:
+        if is_a(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", False):
+            save = partial(_if_all_ranks_stop, saver.on_exception, world)
+            run.enter_context(patched(saver, "on_exception", save))
 
 
 def callbacks(trainer: pl.Trainer) -> list[ModelCheckpoint]:

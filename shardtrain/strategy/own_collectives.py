@@ -1,7 +1,7 @@
 """Collectives that Lightning makes without asking the strategy, and that do not scale."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from lightning.pytorch import Trainer
@@ -10,21 +10,17 @@ from shardtrain.comm.world import World
 from shardtrain.strategy import internals
 
 
-@contextmanager
-def replaced(trainer: Trainer, world: World) -> Iterator[None]:
+def replace(run: ExitStack, trainer: Trainer, world: World) -> None:
     prepare_data = internals.prepare_data.get(trainer)
 
     def prepare_with_our_barrier() -> None:
         with internals.prepare_data_barrier.patched(trainer, partial(_then_meet, world)):
             prepare_data()
 
-    with (
-        # It makes a Gloo group, which connects every rank to every other.
-        internals.prepare_data.patched(trainer, prepare_with_our_barrier),
-        # It waits for the device before every batch. SaveOnSignal handles SIGTERM.
-        internals.broadcast_sigterm.patched(trainer, lambda: None),
-    ):
-        yield
+    # It makes a Gloo group, which connects every rank to every other.
+    run.enter_context(internals.prepare_data.patched(trainer, prepare_with_our_barrier))
+    # It waits for the device before every batch. SaveOnSignal handles SIGTERM.
+    run.enter_context(internals.broadcast_sigterm.patched(trainer, lambda: None))
 
 
 @contextmanager

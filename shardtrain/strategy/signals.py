@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -106,11 +106,9 @@ class SaveOnSignal(Callback):
         raise packages.matching(SIGTERMException, trainer)(128 + received)
 
 
-@contextmanager
-def attached(trainer: Trainer, exchange: StepExchange) -> Iterator[None]:
+def attach(run: ExitStack, trainer: Trainer, exchange: StepExchange) -> None:
     """Make sure that `fit` saves on a signal, unless its ranks are only simulated."""
     if dist.is_initialized() and dist.get_backend() == "fake":
-        yield
         return
     callbacks = internals.callbacks.get(trainer)
     saver = next((one for one in callbacks if isinstance(one, SaveOnSignal)), None)
@@ -118,8 +116,7 @@ def attached(trainer: Trainer, exchange: StepExchange) -> Iterator[None]:
         callbacks.append(saver := SaveOnSignal())
     exchange.participants.append(saver)
     # Lightning's handler is in place until training starts, and would make a collective.
-    with internals.note_sigterm.patched(trainer, saver.note):
-        yield
+    run.enter_context(internals.note_sigterm.patched(trainer, saver.note))
 
 
 def _requeue(received: signal.Signals) -> None:

@@ -107,9 +107,9 @@ class ShardedStrategy(MeshStrategy):
     def setup_environment(self) -> None:
         self._for_this_run.close()  # Lightning skips `teardown` if a callback fails in a failure
         super().setup_environment()
-        trainer, enter = self._module.trainer, self._for_this_run.enter_context
-        enter(own_collectives.replaced(trainer, self.world))
-        enter(self._averaging.collecting(internals.callbacks.get(trainer)))
+        trainer, run = self._module.trainer, self._for_this_run
+        own_collectives.replace(run, trainer, self.world)
+        self._averaging.collect(run, internals.callbacks.get(trainer))
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -117,24 +117,24 @@ class ShardedStrategy(MeshStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
-        world, enter = self.world, self._for_this_run.enter_context
+        world, run = self.world, self._for_this_run
         self._shard(trainer)
         self._batch_counts = loaders.BatchCountCheck()
-        enter(self._evaluation.watching_streams(module, world))
-        enter(metrics.counting_samples_once([module, *internals.callbacks.get(trainer)], world))
-        enter(self.engine.run(training=fitting))
+        self._evaluation.watch_streams(run, module, world)
+        run.enter_context(
+            metrics.counting_samples_once([module, *internals.callbacks.get(trainer)], world)
+        )
+        run.enter_context(self.engine.run(training=fitting))
         if self.mesh.tensor > 1:
             self._batch_sync = BatchSync(world, self.engine.exchange)
             rank_zero_info(_UNVERIFIED)
         if fitting:
             self.setup_optimizers(trainer)
-            enter(signals.attached(trainer, self.engine.exchange))
+            signals.attach(run, trainer, self.engine.exchange)
         self.setup_precision_plugin()
-        enter(self._checkpointer.run(trainer))
-        enter(
-            model_checkpoint.redirected(
-                trainer, world, self.link_checkpoint, self.pending_checkpoints
-            )
+        run.enter_context(self._checkpointer.run(trainer))
+        model_checkpoint.redirect(
+            run, trainer, world, self.link_checkpoint, self.pending_checkpoints
         )
 
     def _shard(self, trainer: pl.Trainer) -> None:
