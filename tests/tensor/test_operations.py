@@ -4,6 +4,7 @@ import copy
 import operator
 import pickle
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from shardtrain import ShardingError, replicated
+from shardtrain import ShardingError, gathered, replicated
 from shardtrain.tensor.sharded import Sharded, whole_value
 from tests.tensor.support import LAYOUTS, SHAPE, Silence, assert_same, like, parameter, plain
 from tests.training import noting
@@ -167,6 +168,7 @@ def copies_and_casts_stay_sharded(layout):
             lambda t: t.to(dtype=torch.bfloat16), lambda t: t.type_as(torch.ones(1).double()),
             lambda t: t.to(torch.ones(1).half()), lambda t: t.to(copy=True), lambda t: t.clone(),
             lambda t: t.type_as(t.double()), torch.clone, copy.deepcopy, lambda t: t.double(),
+            lambda t: t.to(plain(), False, True),
         ]  # fmt: skip
         results, aliases = [cast(p) for cast in casts], [p.data, p.detach()]
         p.mul_(2)
@@ -239,10 +241,12 @@ def initialisers_equal_one_draw_of_the_whole_tensor(layout):
     ):  # fmt: skip
         torch.manual_seed(0)
         expected = initialise(torch.empty_like(plain()))
-        torch.manual_seed(dist.get_rank())
-        assert initialise(p) is p
-        with noting(str(initialise)):
-            assert_same(p, expected)
+        for context in (nullcontext(), gathered(nn.ParameterList([p]))):
+            torch.manual_seed(dist.get_rank())
+            with context:
+                assert initialise(p) is p
+            with noting(f"{initialise} in {context}"):
+                assert_same(p, expected)
 
 
 class Scale(torch.autograd.Function):

@@ -11,7 +11,7 @@ from shardtrain.parallel.data.autograd import record
 from shardtrain.parallel.data.bucket import gather_dtype
 from shardtrain.parallel.data.group import GroupSlot, ParamGroup
 from shardtrain.parallel.data.scheduler import scheduler_of
-from shardtrain.tensor import loans, write_check
+from shardtrain.tensor import initialisers, loans, write_check
 from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded, whole_value
 from shardtrain.tensor.slices import join_slices, take_slice
@@ -102,7 +102,7 @@ class Read:
             raise ShardingError(f"The shape of {shard.name} cannot change once it is sharded.")
         if value.requires_grad and not self.source.requires_grad:
             self.source.lost_history = True
-        if not random:
+        if not (random := random or initialisers.running.count > 0):
             write_check.note(shard.world, shard.name, value)
         # Ranks have their own seeds, and parts of different draws are not, say, orthogonal. Inside
         # a unit only random writes communicate, since ranks may use different weights there.

@@ -55,7 +55,8 @@ def _register_cast(func: Function) -> None:
         )
         if other is None or not isinstance(args[0], Sharded):
             return NotImplemented
-        return args[0].to(other.device, other.dtype, copy=kwargs.get("copy", False))
+        copy = args[3] if len(args) > 3 else kwargs.get("copy", False)
+        return args[0].to(other.device, other.dtype, copy=copy)
 
     register_shardwise(
         [func],
