@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from omegaconf import DictConfig, OmegaConf
 
-from shardtrain.cli import job, targets
+from shardtrain.cli import targets
 from shardtrain.cli.compose import compose, config_errors
 from shardtrain.cli.overrides import normalise
 from shardtrain.cli.sources import use_folders
@@ -19,7 +19,6 @@ _WORKERS = "num_workers"
 
 def cores_per_rank(cfg: DictConfig) -> int:
     """One for the rank, one for each loader worker, and on a GPU one for NCCL's threads."""
-    job.import_from_working_directory()
     with config_errors():
         workers = [count for section in ("data", "model") for count in _workers(cfg[section])]
     return 1 + max(workers, default=0) + (cfg.trainer.accelerator != "cpu")

@@ -1,8 +1,6 @@
 """The parts of a job, built from its config. Training and the dry run both use these."""
 
 import contextlib
-import sys
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -34,7 +32,6 @@ def is_sharded(cfg: DictConfig) -> bool:
 
 def build_module(cfg: DictConfig) -> LightningModule:
     """Seeded, so that every rank and every strategy builds the same weights."""
-    import_from_working_directory()
     seed_everything(cfg.seed, verbose=False)
     deferred = values.flag("strategy.deferred_init", cfg.strategy.get("deferred_init", False))
     with deferred_init() if deferred and is_sharded(cfg) else contextlib.nullcontext():
@@ -44,7 +41,6 @@ def build_module(cfg: DictConfig) -> LightningModule:
 
 def build_datamodule(cfg: DictConfig) -> LightningDataModule | None:
     """None when the module brings its own dataloaders."""
-    import_from_working_directory()
     if not cfg.data:
         return None
     return _require_kind("data", targets.build("data", resolved(cfg.data)), LightningDataModule)
@@ -62,7 +58,6 @@ def require_data(module: LightningModule, datamodule: LightningDataModule | None
 
 def trainer_args(cfg: DictConfig) -> targets.Settings:
     """The Trainer's arguments, with the callbacks, and without the strategy and the loggers."""
-    import_from_working_directory()
     settings = resolved(cfg.trainer)
     for name in settings.keys() & {"strategy", "callbacks", "logger"}:
         raise ConfigError(f"trainer.{name}: this is a top-level key. Write {name} instead.")
@@ -110,9 +105,3 @@ def _require_kind(key: str, built: object, kind: type[T]) -> T:
             f"Derive it from the {kind.__name__} of lightning.pytorch."
         )
     return built
-
-
-def import_from_working_directory() -> None:
-    """As `python -m` does, and an installed script does not."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))

@@ -1,6 +1,8 @@
 """Builds the objects that a config names with `_target_`, after checking their arguments."""
 
 import inspect
+import os
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -44,6 +46,8 @@ def locate(key: str, settings: object) -> Target:
         raise ConfigError(
             f"{key}: names no class. Set {key}._target_, or check the key's spelling."
         )
+    if os.getcwd() not in sys.path:  # as under `python -m`, and unlike an installed script
+        sys.path.insert(0, os.getcwd())
     try:
         target = hydra.utils.get_object(path)
     except (ImportError, ValueError) as error:

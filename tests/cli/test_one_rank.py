@@ -107,6 +107,12 @@ def test_a_model_in_the_working_directory_trains(command, tmp_path):
     assert len(column(tmp_path / "run", "train/loss")) == 3
 
 
+def test_a_strategy_in_the_working_directory_can_be_dry_run(command, tmp_path):
+    (tmp_path / "my_strategy.py").write_text("from shardtrain import ShardedStrategy\n")
+    own = ["strategy=sharded", "strategy._target_=my_strategy.ShardedStrategy"]
+    assert "PASSED" in command(*JOB, *own, "dry_run=true", "check.stages=[plan]").stdout
+
+
 def test_a_models_own_dataloader_is_not_replaced_by_the_built_in_text(command, tmp_path):
     command(*OWN, "model._target_=tests.cli.jobs.SelfFeeding")
     assert len(column(tmp_path / "run", "train/loss")) == 4
