@@ -26,7 +26,9 @@ from lightning.pytorch.plugins import CheckpointIO, LayerSync
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
 from lightning.pytorch.trainer.connectors import checkpoint_connector, data_connector
 from lightning.pytorch.utilities import CombinedLoader
+from lightning_utilities.core.inheritance import get_all_subclasses
 from torch import Tensor, nn
+from torch.utils.data import BatchSampler, DataLoader
 from torchmetrics import Metric
 
 from shardtrain import patching
@@ -99,6 +101,16 @@ class FabricHooks(LauncherHook):
         self.set_world_ranks()
 
     _num_nodes = property(fset=lambda self, count: setattr(self, "num_nodes", count))
+
+
+def unwrap_loader_classes() -> None:
+    """`Fabric.launch(function)` leaves its wrappers on them if the function raises."""
+    for base in (DataLoader, BatchSampler):
+        for kind in get_all_subclasses(base) | {base}:
+            for name in ("__init__", "__setattr__", "__delattr__"):
+                if f"__old{name}" in vars(kind):
+                    setattr(kind, name, vars(kind)[f"__old{name}"])
+                    delattr(kind, f"__old{name}")
 
 
 # The loops

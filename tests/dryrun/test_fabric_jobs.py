@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from torch.utils.data import DataLoader
 
 from shardtrain.cli.check import main
 from shardtrain.dryrun.fabric.numerics import FabricRunner
@@ -108,8 +109,10 @@ SOUND = {
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_loop_passes_every_stage(ranks, script, name):
     job = script(*SOUND[name])
+    methods = DataLoader.__init__, DataLoader.__iter__, DataLoader.__setattr__
     report = without_numerics(job, memory="1GiB")
     assert report.ok, report.problems or report.unchecked
+    assert (DataLoader.__init__, DataLoader.__iter__, DataLoader.__setattr__) == methods
     stage = ranks(size := 4 if name == "noisy" else 2, judged, job, size)[0]
     assert stage.outcome == "passed", stage.problems or stage.unchecked
     assert stage.facts["optimizer_steps"] >= 3

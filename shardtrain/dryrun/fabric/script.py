@@ -19,6 +19,7 @@ from shardtrain.dryrun.operators import Kwargs
 from shardtrain.errors import ConfigError
 from shardtrain.patching import patched
 from shardtrain.plan import values
+from shardtrain.strategy import internals
 from shardtrain.strategy.fabric import FabricStrategy
 
 _FOR_A_TRAINER = "Check a Trainer's job with shardtrain.dry_run, or with dry_run=true."
@@ -49,6 +50,7 @@ class Script:
             initialise(fabric, **change(args))
 
         with ExitStack() as stack:
+            stack.callback(internals.unwrap_loader_classes)
             stack.enter_context(patched(Fabric, "__init__", initialise_changed))
             stack.enter_context(patched(sys, "argv", [self.path, *self.args]))
             folder = os.path.dirname(os.path.realpath(self.path))
