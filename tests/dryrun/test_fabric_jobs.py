@@ -213,6 +213,18 @@ def test_checkpoints_and_logs_are_left_alone(ranks, script, tmp_path):
     assert (tmp_path / "best.pt").read_text() == "a week of training"
 
 
+def test_a_short_loop_is_not_blamed_for_missing_what_it_has_saved(script):
+    body = """
+    model, optimizer = set_up(fabric)
+    train(fabric, model, optimizer, data, [0])
+    torch.save({}, __file__ + ".pt")
+    torch.load(__file__ + sys.argv[1])
+    """
+    path = script(body).path
+    assert without_numerics(Script(path, (".pt",))).ok
+    assert "FileNotFoundError" in without_numerics(Script(path, (".other",))).problems[0]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

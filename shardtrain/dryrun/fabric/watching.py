@@ -43,6 +43,7 @@ class Watched(FabricStrategy):
         self._wanted = steps
         self._steps: dict[Optimizer, int] = {}
         self._forwards = self._steps_under_way = 0
+        self._unsaved: set[str] = set()
 
     def on_model(self, module: nn.Module) -> None:
         """It has been set up, and is among `models`."""
@@ -78,7 +79,11 @@ class Watched(FabricStrategy):
 
             stack.callback(before_leaving.pop, self, None)
             stack.enter_context(self._hooked())
-            self.job.script.run(change)
+            try:
+                self.job.script.run(change)
+            except Exception as error:  # a short loop has gone on to a file that it has "saved"
+                if not any(name in str(error) for name in self._unsaved):
+                    raise
         if self.models and not self._over:
             self.on_end()
 
@@ -170,10 +175,11 @@ class Watched(FabricStrategy):
             yield
 
     @override
-    def save_checkpoint(self, *args: object, **kwargs: object) -> None:
+    def save_checkpoint(self, path: str | os.PathLike[str], *args: object, **_: object) -> None:
         """What follows may need the file, so end here if there has been enough to judge."""
         if self._over or max(self._steps.values(), default=0) > 1:
             self.stop()
+        self._unsaved.add(os.path.normpath(path))
 
     @override
     def _script_launcher(self) -> None:
