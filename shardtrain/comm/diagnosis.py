@@ -1,10 +1,13 @@
 """What a stalled rank can tell of itself, and the error that all ranks' answers make."""
 
+import gc
 import linecache
 import re
 import sys
+import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 from sysconfig import get_path
@@ -17,6 +20,7 @@ from shardtrain.comm import tags
 _TRAINERS = {"lightning", "pytorch_lightning"}
 _FRAMEWORKS = {"shardtrain", "torch", *_TRAINERS, "lightning_fabric", "lightning_utilities"}
 _PAIRWISE = re.compile("send|recv|monitored")
+_looking = threading.Lock()
 _INSTALLED = (get_path("purelib"), get_path("platlib"))
 # Where a rank is, and the event at which it parted from the others.
 Answer = tuple[str, tags.Event]
@@ -41,7 +45,8 @@ class Finding:
 
 def answer(finding: Finding, history: Sequence[tuple[int, tags.Event]], thread: int) -> Answer:
     count, last = history[-1] if history else (0, "starting")
-    error: Any = sys._current_exceptions().get(thread)
+    with _without_collections():
+        error: Any = sys._current_exceptions().get(thread)
     error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
     handling = f", while handling {type(error).__name__}: {error}" if error else ""
     if finding.count == count:
@@ -61,8 +66,8 @@ def collectives_started(thread: int, *, in_our_wait: bool) -> dict[str, int]:
     Gloo blocks where it is called, and its count includes sends and receives, which ranks need not
     make alike. NCCL blocks later, wherever the host waits for the device.
     """
-    frame = sys._current_frames().get(thread)
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0) if frame else ""
+    innermost = _stack(thread)[:1]
+    line = "".join(linecache.getline(f.f_code.co_filename, n or 0) for f, n in innermost)
     collective = _collective_of(thread)
     in_gloo = ".wait(" in line if collective is None else not _PAIRWISE.search(collective)
     return _torch.collectives_started(
@@ -71,8 +76,23 @@ def collectives_started(thread: int, *, in_our_wait: bool) -> dict[str, int]:
 
 
 def _stack(thread: int) -> list[tuple[FrameType, int]]:
-    frame = sys._current_frames().get(thread)
-    return list(traceback.walk_stack(frame)) if frame else []
+    with _without_collections():
+        frame = sys._current_frames().get(thread)
+        return list(traceback.walk_stack(frame)) if frame else []
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python 3.11 may collect garbage in the middle of reading another thread's state. A finalizer
+    can then let that thread go on and free the frame, which crashes the process or deadlocks it."""
+    with _looking:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _module(frame: FrameType) -> str:
