@@ -39,6 +39,7 @@ Function = Callable[..., Any]
 _NOTHING = nullcontext()
 custom_sharded_ops = _CUSTOM_SHARDED_OPS
 without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
+without_function_handlers = torch._C.DisableTorchFunction
 make_wrapper = Tensor._make_wrapper_subclass
 refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
 negative_view = torch._neg_view
@@ -241,6 +242,34 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or any(
         getattr(mode, "has_no_values", False) for mode in modes
     )
+
+
+# The pipeline.
+
+
+def replacement_of_call(module: torch.nn.Module) -> Function | None:
+    return module._compiled_call_impl
+
+
+def call_of(module: torch.nn.Module) -> Function:
+    """What calling the module does, hooks and all."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def replace_call(module: torch.nn.Module, call: Function | None) -> None:
+    """A deep copy of the module is left without it."""
+    module._compiled_call_impl = call
+
+
+def without_function_mode(mode: object) -> AbstractContextManager[object]:
+    """Only if it is the innermost."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else _NOTHING
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # which counts as one user
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 # Checkpoints.

@@ -68,9 +68,15 @@ def quiet_trainer(strategy, **arguments):
     return pl.Trainer(strategy=strategy, **{**defaults, **arguments})
 
 
+def data_rank_on(mesh):
+    """`mesh` may be just the size of the tensor axis."""
+    rank = dist.get_rank()
+    return rank // mesh if isinstance(mesh, int) else mesh.data_rank(mesh.coord(rank))
+
+
 def train(make_module, make_batch, strategy, *, steps=3, tensor=1, **arguments):
     """Ranks build their modules from different seeds. Tensor peers get the same batches."""
-    data_rank = dist.get_rank() // tensor
+    data_rank = data_rank_on(tensor)
     torch.manual_seed(dist.get_rank())
     module = make_module()
     torch.manual_seed(1000 + data_rank)
@@ -117,7 +123,7 @@ def assert_gradients_matter(trained, make_module, make_batch, atol, **arguments)
 def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **arguments):
     """Returns the last sharded module."""
     shardings = shardings or [None]
-    tensor = load_config(shardings[0]).resolve_mesh(dist.get_world_size()).tensor
+    tensor = load_config(shardings[0]).resolve_mesh(dist.get_world_size())
     expected = ddp_state(make_module, make_batch, tensor=tensor, **arguments)
     assert_gradients_matter(expected, make_module, make_batch, atol, tensor=tensor, **arguments)
     for sharding in shardings:

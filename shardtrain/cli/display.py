@@ -1,7 +1,6 @@
 """What the app tells the user. Names and paths are printed as text, never as markup."""
 
 import itertools
-from dataclasses import asdict
 
 from rich import box, filesize
 from rich.console import Console
@@ -25,8 +24,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 def show_plan(plan: Plan) -> None:
     rows, units = summary.rows(plan), sum(1 for unit in plan.units if unit.parameters)
-    axes = " x ".join(f"{axis} {size}" for axis, size in asdict(plan.mesh).items())
-    say(f"Sharded over {axes}, in {units} {'unit' if units == 1 else 'units'}")
+    say(f"Sharded over {plan.mesh}, in {units} {'unit' if units == 1 else 'units'}")
     console.print(_table(rows[:_MAX_ROWS]))
     if len(rows) > _MAX_ROWS:
         say(f"... and {len(rows) - _MAX_ROWS} more rows, which dry_run=true shows.")

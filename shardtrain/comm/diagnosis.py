@@ -22,6 +22,7 @@ _FRAMEWORKS = {"shardtrain", "torch", *_TRAINERS, "lightning_fabric", "lightning
 _PAIRWISE = re.compile("send|recv|monitored")
 _looking = threading.Lock()
 _INSTALLED = (get_path("purelib"), get_path("platlib"))
+pairwise_groups: set[str] = set()  # by name; a sender may be far ahead in these
 # Where a rank is, and the event at which it parted from the others.
 Answer = tuple[str, tags.Event]
 
@@ -70,9 +71,9 @@ def collectives_started(thread: int, *, in_our_wait: bool) -> dict[str, int]:
     line = "".join(linecache.getline(f.f_code.co_filename, n or 0) for f, n in innermost)
     collective = _collective_of(thread)
     in_gloo = ".wait(" in line if collective is None else not _PAIRWISE.search(collective)
-    return _torch.collectives_started(
-        ("nccl", "gloo") if in_gloo and not in_our_wait else ("nccl",)
-    )
+    backends = ("nccl", "gloo") if in_gloo and not in_our_wait else ("nccl",)
+    started = _torch.collectives_started(backends)
+    return {name: count for name, count in started.items() if name not in pairwise_groups}
 
 
 def _stack(thread: int) -> list[tuple[FrameType, int]]:

@@ -27,6 +27,10 @@ def trees_of(mesh: Mesh, rank: int) -> dict[str, Tree]:
     """Data ranks may use different weights inside a unit, so tensor peers have their own."""
     first_peer = rank - mesh.coord(rank).tensor
     members = {"world": range(mesh.size()), "tensor": range(first_peer, first_peer + mesh.tensor)}
+    if mesh.pipeline > 1:
+        width = mesh.size("stage")
+        members["stage"] = range(rank - rank % width, rank - rank % width + width)
+        members["pipeline"] = range(rank % width, mesh.size(), width)
     return {axis: Tree(ranks, rank) for axis, ranks in members.items() if len(ranks) > 1}
 
 
@@ -79,7 +83,7 @@ class _Voters:
         self.parted = False
         self._hosts, self._links, self._axis, self._world = hosts, hosts.links, axis, world
         self._channel = Channel(self._links, tree, f"vote {axis}")
-        self._wary = world.wary if axis == "world" else set()
+        self._wary = world.wary if axis in ("world", "stage") else set()
         self._links.handlers[f"parted {axis}"] = self._spread
 
     def goes_ahead(self, scripted: Event) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
+from itertools import pairwise, product
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
-from shardtrain.comm import gloo_workers
+from shardtrain.comm import diagnosis, gloo_workers
 from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise, Polled
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
@@ -101,6 +102,7 @@ class RealWorld(World):
             if axis in self._groups and not self._on_gloo
         }
         self._connected: set[dist.ProcessGroup] = set()
+        self._to_stages = self._link_stages() if mesh.pipeline > 1 else {}
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -118,6 +120,23 @@ class RealWorld(World):
                 [list(ranks) for ranks in key[0]], timeout=self._timeout + GROUP_MARGIN
             )
         return self._made[key]
+
+    def _link_stages(self) -> dict[tuple[int, int], dist.ProcessGroup]:
+        """By direction and neighbour. NCCL runs a group's sends and receives in order, and a send
+        ends only when it is received, so each direction between two stages has its own group."""
+        links = {}
+        for direction, parity in product((1, -1), range(min(2, self.mesh.pipeline - 1))):
+            pipes = self.mesh.groups("pipeline")
+            pairs = tuple(pair for pipe in pipes for pair in list(pairwise(pipe))[parity::2])
+            group, _ = dist.new_subgroups_by_enumeration(
+                list(map(list, pairs)), timeout=self._timeout + GROUP_MARGIN
+            )
+            if group is not None:
+                links[direction, -1 if group.rank() else 1] = self._made[pairs, direction] = group
+                diagnosis.pairwise_groups.add(group.group_name)
+                if not self._on_gloo:  # making a communicator stops the host until both are there
+                    dist.broadcast(torch.zeros(1, device=self.device), group=group, group_src=0)
+        return links
 
     @property
     @override
@@ -141,6 +160,7 @@ class RealWorld(World):
             # Never freed: a group's destructor waits for collectives that will not finish.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._made.values())))
         self._made, self._groups, self._reducers, self._connected = {}, {}, {}, set()
+        self._to_stages = {}
 
     @property
     @override
@@ -164,15 +184,15 @@ class RealWorld(World):
 
     @override
     def agree(self, tag: str, axis: Axis = "world") -> None:
-        if axis == "tensor":
-            self._step("tensor", tag)
+        if axis in ("tensor", "pipeline"):
+            self._step(axis, tag)
         else:
-            self._step("world", tag)
+            self._step(self.scope, tag)
             self.meetings += 1
 
     @override
     def request(self, request: Request, priority: Priority, ask: bool = False) -> None:
-        self._step("world", request, priority, ask)
+        self._step(self.scope, request, priority, ask)
 
     def _step(self, axis: Axis, event: Event, priority: Priority = (), ask: bool = False) -> None:
         if self._hosts is not None:
@@ -183,8 +203,8 @@ class RealWorld(World):
     @override
     def begin_run(self) -> None:
         super().begin_run()
-        if self._hosts is not None:
-            self._hosts.voters["world"].parted = False
+        for voters in self._hosts.voters.values() if self._hosts else ():
+            voters.parted = False
 
     @override
     def begin_step(self, tag: str) -> None:
@@ -193,11 +213,12 @@ class RealWorld(World):
 
     @override
     def add_up(self, counts: Counts, tag: str) -> Pending[Counts]:
-        if self.mesh.size() > 1:
-            self._begin(HOST_EXCHANGE, "world", tag, 8 * len(counts))
-        if self._hosts is None:
-            return Pending.done({key: count * self.mesh.size() for key, count in counts.items()})
-        return Pending(partial(self._hosts.result, self._hosts.channels["world"].start(counts)))
+        axis, ranks = self.scope, self.mesh.size(self.scope)
+        if ranks > 1:
+            self._begin(HOST_EXCHANGE, axis, tag, 8 * len(counts))
+        if self._hosts is None or ranks == 1:
+            return Pending.done({key: count * ranks for key, count in counts.items()})
+        return Pending(partial(self._hosts.result, self._hosts.channels[axis].start(counts)))
 
     @override
     def imbalance(self, digest: Any) -> Any:
@@ -205,7 +226,7 @@ class RealWorld(World):
 
     @override
     def gather_objects(self, value: object, tag: str, axis: Axis = "world") -> list[Any]:
-        if self.mesh.size(axis) == 1:
+        if self.mesh.size(axis := self._scoped(axis)) == 1:
             return [value]
         self.agree(tag, axis)
         return cast(list[Any], self._gather(value, axis))
@@ -229,7 +250,7 @@ class RealWorld(World):
 
     @override
     def broadcast_object(self, value: T, tag: str, source: int = 0, axis: Axis = "world") -> T:
-        if self.mesh.size(axis) == 1:
+        if self.mesh.size(axis := self._scoped(axis)) == 1:
             return value
         self.agree(tag, axis)
         if self._hosts is None:
@@ -306,10 +327,10 @@ class RealWorld(World):
         return self._pending(*self._algorithms.all_reduce(self._reducers[axis], tensor, op))
 
     @override
-    def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:
-        # As bytes, since neither backend takes every dtype.
-        data = tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor
-        work = dist.broadcast(data, group=self._groups[axis], async_op=True, group_src=0)
+    def _broadcast(self, tensor: Tensor, axis: Axis, source: int) -> Pending[Tensor]:
+        work = dist.broadcast(
+            _bytes(tensor), group=self._groups[axis], async_op=True, group_src=source
+        )
         return self._pending([work], lambda: tensor)
 
     @override
@@ -329,12 +350,35 @@ class RealWorld(World):
         group = self._groups[axis]
         if group not in self._connected:  # NCCL makes a communicator in a call of all its members
             self._connected.add(group)
-            self._broadcast(torch.zeros(1, device=self.device), axis).wait()
+            self._broadcast(torch.zeros(1, device=self.device), axis, 0).wait()
         calls = [(dist.isend, sent, to), (dist.irecv, into, source)]
         batch = [
             dist.P2POp(call, tensor, group=group, group_peer=peer)
             for call, tensor, peer in calls
             if peer is not None
         ]
+        return self._in_pairs(batch, into)
+
+    @override
+    def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
+        self._count("send", "pipeline", tensor.nbytes)
+        return self._with_neighbour(dist.isend, tensor, self._to_stages[direction, direction])
+
+    @override
+    def receive_from_stage(self, into: Tensor, direction: int) -> Pending[Tensor]:
+        return self._with_neighbour(dist.irecv, into, self._to_stages[direction, -direction])
+
+    def _with_neighbour(
+        self, call: Callable[..., Any], tensor: Tensor, group: dist.ProcessGroup
+    ) -> Pending[Tensor]:
+        operation = dist.P2POp(call, _bytes(tensor), group=group, group_peer=1 - group.rank())
+        return self._in_pairs([operation] if tensor.numel() else [], tensor)
+
+    def _in_pairs(self, batch: list[dist.P2POp], into: Tensor) -> Pending[Tensor]:
         works = dist.batch_isend_irecv(batch) if batch and not self._fake else []
         return self._pending(list(map(Polled, works)) if self._on_gloo else works, lambda: into)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Neither backend takes every dtype."""
+    return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor

@@ -196,8 +196,8 @@ class SimulatedWorld(World):
         return self._overwrite(tensor, axis, lambda own: reduce(COMBINE[op], own))
 
     @override
-    def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]:
-        return self._overwrite(tensor, axis, lambda own: own[0])
+    def _broadcast(self, tensor: Tensor, axis: Axis, source: int) -> Pending[Tensor]:
+        return self._overwrite(tensor, axis, lambda own: own[source])
 
     @override
     def _all_to_all(

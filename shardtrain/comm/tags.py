@@ -74,6 +74,15 @@ class Entering(str):
     )
 
 
+class CallingBlock(str):
+    """A rank comes to a block of a pipeline."""
+
+    cure = (
+        "In a pipeline, all ranks must call the same blocks in one order. Skip blocks alike on"
+        " every rank, or set sharding.mesh.pipeline to 1."
+    )
+
+
 class Request(NamedTuple):
     """An event that only some ranks need to come to. The others serve it on their way."""
 
@@ -91,7 +100,7 @@ Event = str | Request
 Priority = tuple[int, ...]  # of a request; the lowest goes first
 
 # An earlier kind explains a later one: a rank that reads a weight meets the others in a unit.
-_KINDS = (EndOfData, NewShapes, Saving, NewBuffers, LoneRead, Synced, Entering)
+_KINDS = (EndOfData, NewShapes, Saving, NewBuffers, LoneRead, Synced, CallingBlock, Entering)
 ANY_CURE = "Every rank must reach the same collectives, in one order."
 _TOO_LATE = (
     "Ranks may skip units, but here some wanted one after the others had gone on. Call it equally"

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardtrain.comm.tags import Priority, Request
+from shardtrain.patching import patched
 from shardtrain.plan.mesh import FIRST_NAME, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
@@ -93,6 +94,7 @@ class World(ABC):
         self.bytes: Counter[tuple[str, Axis]] = Counter()
         self.servers: WeakValueDictionary[int, Server] = WeakValueDictionary()
         self.wary: set[int] = set()  # servers of which other ranks may yet request more
+        self.scope: Axis = "world"  # the ranks that "world" stands for just now
         self.meetings = 0  # events other than requests: every rank has come to these itself
         self._server_numbers = count(1)
 
@@ -102,6 +104,17 @@ class World(ABC):
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
+
+    def within_stage(self) -> AbstractContextManager[None]:
+        """In here the ranks of this stage are on their own, while other stages are elsewhere."""
+        return patched(self, "scope", "stage") if self.mesh.pipeline > 1 else nullcontext()
+
+    @property
+    def spans_stages(self) -> bool:
+        return self.mesh.pipeline > 1 and self.scope == "world"
+
+    def _scoped(self, axis: Axis) -> Axis:
+        return self.scope if axis == "world" else axis
 
     @property
     @abstractmethod
@@ -201,17 +214,17 @@ class World(ABC):
 
     def all_reduce(self, tensor: Tensor, axis: Axis, tag: Tag, op: Op = "sum") -> Pending[Tensor]:
         """Reduce in place."""
-        if self.mesh.size(axis) == 1:
+        if self.mesh.size(axis := self._scoped(axis)) == 1:
             return Pending.done(tensor)
         self._begin("all_reduce", axis, tag, self._numel(tensor) * tensor.element_size())
         return self._all_reduce(tensor, axis, op)
 
-    def broadcast(self, tensor: Tensor, axis: Axis, tag: Tag) -> Pending[Tensor]:
-        """Overwrite with the first member's values."""
-        if self.mesh.size(axis) == 1:
+    def broadcast(self, tensor: Tensor, axis: Axis, tag: Tag, source: int = 0) -> Pending[Tensor]:
+        """Overwrite with the values of the member numbered `source`."""
+        if self.mesh.size(axis := self._scoped(axis)) == 1:
             return Pending.done(tensor)
         self._begin("broadcast", axis, tag, self._numel(tensor) * tensor.element_size())
-        return self._broadcast(tensor, axis)
+        return self._broadcast(tensor, axis, source)
 
     def all_to_all(
         self, tensor: Tensor, axis: Axis, tag: str, sent: Sequence[int], received: Sequence[int]
@@ -233,6 +246,15 @@ class World(ABC):
         nbytes = max(self._numel(tensor) * tensor.element_size() for tensor in (sent, into))
         self._begin("send_receive", axis, tag, nbytes)
         return self._send_receive(sent, to, into, source, axis)
+
+    def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
+        """To the next stage (1) or the one before (-1). Each direction keeps its own order, and
+        neither holds up the other."""
+        raise NotImplementedError("Simulated ranks are all of one stage.")
+
+    def receive_from_stage(self, into: Tensor, direction: int) -> Pending[Tensor]:
+        """What a neighbour has sent in this direction."""
+        raise NotImplementedError("Simulated ranks are all of one stage.")
 
     def _numel(self, tensor: Tensor) -> int:
         return int(self.split(tensor)[0].numel())
@@ -256,7 +278,7 @@ class World(ABC):
     def _all_reduce(self, tensor: Tensor, axis: Axis, op: Op) -> Pending[Tensor]: ...
 
     @abstractmethod
-    def _broadcast(self, tensor: Tensor, axis: Axis) -> Pending[Tensor]: ...
+    def _broadcast(self, tensor: Tensor, axis: Axis, source: int) -> Pending[Tensor]: ...
 
     @abstractmethod
     def _all_to_all(

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardtrain.dryrun.report import Facts, Report, Stage, counted, size
+from shardtrain.plan.mesh import Mesh
 from shardtrain.trees import mapped
 
 _COLOURS = {"passed": "green", "failed": "red", "could not run": "yellow"}
@@ -165,8 +166,7 @@ class _Canvas:
 
 
 def _mesh(mesh: dict[str, int]) -> str:
-    axes = " x ".join(f"{axis} {count}" for axis, count in mesh.items())
-    return f"{counted(math.prod(mesh.values()), 'rank')} ({axes})"
+    return f"{counted(math.prod(mesh.values()), 'rank')} ({Mesh(**mesh)})"
 
 
 def _name(row: Facts) -> str:

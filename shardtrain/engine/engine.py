@@ -1,11 +1,11 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 import shardtrain.tensor.ops  # noqa: F401  # registers the operations
@@ -23,6 +23,7 @@ from shardtrain.parallel.data.buffers import Buffers
 from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.parallel.data.units import Unit, detach_units
+from shardtrain.patching import patched
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.tensor import write_check
@@ -45,6 +46,8 @@ def shard_model(module: nn.Module, plan: Plan, world: World) -> "Engine":
                 _undo(inner)
             engine = vars(module)[_ATTRIBUTE] = Engine(module, plan, world)
         engine.buffers.place()
+        if engine.pipeline is not None:
+            engine.pipeline.adopt_first_stages_buffers()
     return engine
 
 
@@ -77,7 +80,7 @@ class Engine:
         replayed = replayable(module, self.world)
         # Unit by unit, so that no rank ever holds the whole model.
         units = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
-        self._root, *self._inner = units
+        self._root, *self._inner = filter(None, units)
         self.region = None
         if plan.mesh.tensor > 1:
             from shardtrain.parallel.tensor.layers import parallelize
@@ -92,20 +95,30 @@ class Engine:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:  # around compiled code, so that a recompute runs it too
             Checkpointed(module.get_submodule(name), self.world.device)
+        self.pipeline = None
+        if plan.mesh.pipeline > 1:  # around all of that, so that another stage's block is skipped
+            from shardtrain.parallel.pipeline.owner import Pipeline
+
+            self.pipeline = Pipeline(module, plan, self._parameters, self)
         pretrained.attach(module)
 
     def _shard_unit(
         self, module: nn.Module, plan: UnitPlan, owner: DataParallel, replayed: Container[str]
-    ) -> Unit:
+    ) -> Unit | None:
+        """None for another stage's, whose parameters have no elements here."""
         for parameter in plan.parameters:
             replay = parameter.name in replayed
             placed, node = place_parameter(module, parameter, owner, replay=replay)
             self._parameters.append(placed)
             self._hooked_nodes += [node] if node else []
+        stage = self.world.coords[0].pipeline
+        held = [parameter for parameter in plan.parameters if stage in parameter.layout.stages]
+        if not held and plan.name != ROOT:
+            return None
         compiled = tuple(f"{name}." if name else "" for name in self.plan.compiled)
         unit = Unit(
             " + ".join(plan.modules) or "the root unit",
-            [parameter.name for parameter in plan.parameters if not parameter.lookup],
+            [parameter.name for parameter in held if not parameter.lookup],
             self.scheduler,
             keep=not self.plan.options.reshard_after_forward,
             # Compiled code may use a weight in ways that autocast would not round for.
@@ -159,6 +172,8 @@ class Engine:
         finally:
             self.exchange.reset()
             self._lost_writes.clear()
+            if self.pipeline is not None:
+                self.pipeline.forget()
 
     def adapt(self, optimizer: Optimizer) -> None:
         """Let the optimizer step sharded parameters: this model's, and other engines' too."""
@@ -193,7 +208,7 @@ class Engine:
         finally:
             self._root.leave(None, self._inner, backward_follows=backward_follows)
 
-    def before_backward(self, loss: Tensor) -> Tensor:
+    def before_backward(self, loss: Tree) -> Tree:
         """Make the loss's backward reach the root unit, whichever weights this rank has used."""
         recorded = self._root.group.recorded
         return loss if recorded is None else recorded.tie(loss)
@@ -220,6 +235,10 @@ class Engine:
         finally:
             self._accumulating = reducer.defer = False
 
+    def deferring(self) -> AbstractContextManager[None]:
+        """Around a backward that another follows, whichever batch Lightning is at."""
+        return patched(self.scheduler.reducer, "defer", self.plan.options.defer_reduce)
+
 
 def _divide(module: nn.Module, attribute: str, value: object) -> None:
     vars(module).setdefault("_undivided", {})[attribute] = getattr(module, attribute)
@@ -230,7 +249,8 @@ def _undo(module: nn.Module) -> None:
     detach_units(module)
     restore_forward(module)
     pretrained.detach(module)
-    vars(module).pop(_ATTRIBUTE, None)
+    if (engine := vars(module).pop(_ATTRIBUTE, None)) and engine.pipeline:
+        engine.pipeline.detach()
     for attribute, value in vars(module).pop("_undivided", {}).items():
         setattr(module, attribute, value)
 

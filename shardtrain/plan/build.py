@@ -15,6 +15,7 @@ from shardtrain.plan.model import Matches, Model, Weight, deciding_rule, is_conv
 from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
 from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
 from shardtrain.plan.rules import Rule, Spec
+from shardtrain.plan.stages import assign_blocks, assign_weights
 from shardtrain.plan.styles import plan_styles
 from shardtrain.plan.units import find_units, merge_small, select_modules
 
@@ -47,14 +48,21 @@ def make_plan(
     rounded = {w: autocast_dtype if _is_rounded(model, w) else None for w in model.weights}
 
     blocks = find_units(model, config.units)
-    units = merge_small(blocks) if config.units is None else {(n,): w for n, w in blocks.items()}
+    stages = assign_blocks(model, blocks, config.pipeline.split, mesh.pipeline)
+    holders = assign_weights(model, stages) if stages else dict.fromkeys(model.weights, (0,))
+    units = (
+        merge_small(blocks, stages)
+        if config.units is None
+        else {(n,): w for n, w in blocks.items()}
+    )
     placements = place(rules, slices, mesh.shard)
     buffers = count()
     for weights in units.values():
         kinds: dict[object, list[Weight]] = {}
         for w in weights:
             if w not in placements:
-                kinds.setdefault((w.dtype, rounded[w], w.trainable, w in cuts), []).append(w)
+                kind = w.dtype, rounded[w], w.trainable, w in cuts, holders[w]
+                kinds.setdefault(kind, []).append(w)
         for alike in kinds.values():
             placements.update(_pack(alike, slices, next(buffers), mesh.shard))
 
@@ -65,7 +73,12 @@ def make_plan(
             names=tuple(weight.names),
             dtype=weight.dtype,
             trainable=weight.trainable,
-            layout=Layout(shape=weight.shape, placement=placements[weight], cut=cuts.get(weight)),
+            layout=Layout(
+                shape=weight.shape,
+                placement=placements[weight],
+                cut=cuts.get(weight),
+                stages=holders[weight],
+            ),
             spec=spec.kind,
             spec_rule=rule.name if rule else None,
             style=split.style if split else None,
@@ -86,6 +99,8 @@ def make_plan(
         ),
         compiled=select_modules(model, "sharding.compile", config.compile, blocks),
         divided=divided,
+        blocks=tuple(stages.items()),
+        schedule=config.pipeline.schedule,
     )
     if needs_cut:
         require_a_cut(plan)

@@ -15,6 +15,7 @@ from shardtrain.plan.mesh import AXES, Mesh, MeshSizes
 from shardtrain.plan.plan import Options
 from shardtrain.plan.rules import Rule, read_rules
 from shardtrain.plan.source import plain_data
+from shardtrain.plan.stages import PipelineConfig, read_pipeline
 
 REST = -1  # the size of the axis that takes the ranks that are left
 MAX_RANKS = 2**18
@@ -33,6 +34,7 @@ class ShardingConfig:
     tp_plan: bool = True
     activation_checkpointing: bool | tuple[str, ...] = False
     compile: bool | tuple[str, ...] = False
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
     options: Options = field(default_factory=Options)
 
     def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
@@ -41,7 +43,8 @@ class ShardingConfig:
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
         if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
-            shown = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size != REST)
+            axes = str(Mesh(**sizes)).split(" x ")
+            shown = " x ".join(axis for axis in axes if not axis.endswith(f" {REST}"))
             needed = f"a multiple of {fixed}" if has_rest else fixed
             raise ConfigError(
                 f"sharding.mesh: {shown} needs {needed} ranks, but the job has {world_size}. "
@@ -120,6 +123,7 @@ def _read_import_path(key: str, value: object) -> str:
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "mesh": _read_mesh,
+    "pipeline": read_pipeline,
     "units": _read_units,
     "rules": lambda _, value: read_rules(value),
     "tp_plan": values.flag,

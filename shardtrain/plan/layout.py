@@ -111,6 +111,7 @@ class Layout:
     shape: Shape
     placement: Placement
     cut: TensorCut | None = None
+    stages: tuple[int, ...] = (0,)  # each of these holds all of it, in the same way
 
     def slice_shape(self, tensor_rank: int) -> Shape:
         if self.cut is None:
@@ -119,6 +120,8 @@ class Layout:
 
     def boxes(self, at: MeshCoord) -> tuple[Box, ...]:
         """The rank's boxes, in the slice's coordinates and the local tensor's order."""
+        if at.pipeline not in self.stages:
+            return ()
         shape, placement = self.slice_shape(at.tensor), self.placement
         if isinstance(placement, Boxes):
             return placement.held[at.tensor if len(placement.held) > 1 else 0][at.shard]
@@ -129,7 +132,7 @@ class Layout:
         return tuple(_boxes_of_run(shape, start, start + length))
 
     def local_numel(self, at: MeshCoord) -> int:
-        if isinstance(self.placement, Flat):
+        if isinstance(self.placement, Flat) and at.pipeline in self.stages:
             return self.placement.span(prod(self.slice_shape(at.tensor)), at.shard)[1]
         return sum(box.numel for box in self.boxes(at))
 
@@ -145,7 +148,8 @@ class Layout:
         """True on exactly one of the ranks that hold any given element."""
         # Along every axis that does not cut it, ranks hold copies.
         shard = 0 if isinstance(self.placement, Replicated) else at.shard
-        return at == MeshCoord(shard=shard, tensor=at.tensor if self.cut else 0)
+        tensor = at.tensor if self.cut else 0
+        return at == MeshCoord(pipeline=self.stages[0], shard=shard, tensor=tensor)
 
     def _uncut(self, box: Box, tensor_rank: int) -> Iterator[tuple[Box, Box]]:
         own = Box.whole(box.sizes)

@@ -9,20 +9,25 @@ from typing import Literal, NamedTuple, cast
 class MeshCoord(NamedTuple):
     """Where one rank sits. The last axis counts fastest, so that tensor peers share a node."""
 
+    pipeline: int = 0
     replicate: int = 0
     shard: int = 0
     tensor: int = 0
 
 
 AXES = MeshCoord._fields
-Axis = Literal["replicate", "shard", "tensor", "data", "gradient", "metric", "model", "world"]
+Axis = Literal[
+    "pipeline", "replicate", "shard", "tensor",
+    "data", "gradient", "metric", "model", "stage", "world",
+]  # fmt: skip
 # Code names a set of ranks by its role, so a new axis joins the roles here and nowhere else.
 SPANS: dict[Axis, tuple[str, ...]] = {
     **{cast(Axis, name): (name,) for name in AXES},
     "data": ("replicate", "shard"),  # read different batches
     "gradient": ("replicate", "shard"),  # hold terms of one gradient, which are summed
     "metric": ("replicate", "shard"),  # hold different values of a logged metric
-    "model": ("shard", "tensor"),  # hold one copy of the weights between them
+    "model": ("pipeline", "shard", "tensor"),  # hold one copy of the weights between them
+    "stage": ("replicate", "shard", "tensor"),  # run the same blocks
     "world": AXES,
 }
 # Roles with the same span are one process group, and one line of a report.
@@ -35,6 +40,7 @@ FIRST_NAME: dict[Axis, Axis] = {
 class MeshSizes:
     """The size of each axis. In a config, one may still stand for the ranks that are left."""
 
+    pipeline: int = 1
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
@@ -55,6 +61,10 @@ class Mesh(MeshSizes):
     def gradient_divisor(self) -> int:
         """DDP's: one for each batch of a step, however many ranks compute it."""
         return self.size("data")
+
+    def __str__(self) -> str:
+        shown = (axis for axis in AXES if axis != "pipeline" or self.pipeline > 1)
+        return " x ".join(f"{axis} {getattr(self, axis)}" for axis in shown)
 
     def coord(self, rank: int) -> MeshCoord:
         indices = {}

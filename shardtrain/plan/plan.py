@@ -77,6 +77,8 @@ class Plan:
     checkpointed: tuple[str, ...] = ()  # module names
     compiled: tuple[str, ...] = ()
     divided: tuple[tuple[str, str, int], ...] = ()  # module, attribute, its value on a tensor rank
+    blocks: tuple[tuple[str, int], ...] = ()  # of a pipeline, in order: module and stage
+    schedule: str = "1f1b"
 
     @property
     def parameters(self) -> tuple[ParameterPlan, ...]:

@@ -53,15 +53,16 @@ def bytes_per_rank(plan: Plan) -> list[int]:
     itemsizes: Counter[object] = Counter()
     for parameter in plan.parameters:  # repeated blocks are worked out once
         layout = parameter.layout
-        key: object = (layout.shape, layout.cut, _geometry(layout.placement))
+        key: object = (layout.shape, layout.cut, layout.stages, _geometry(layout.placement))
         layouts[key] = layout
         itemsizes[key] += parameter.dtype.itemsize
-    held: Counter[tuple[int, int]] = Counter()  # along every other axis, ranks hold copies
+    held: Counter[tuple[int, ...]] = Counter()  # along every other axis, ranks hold copies
     for key, layout in layouts.items():
         for tensor_rank in range(mesh.tensor):
             for shard_rank, numel in _holdings(layout, tensor_rank, mesh.shard):
-                held[shard_rank, tensor_rank] += numel * itemsizes[key]
-    return [held[at.shard, at.tensor] for at in map(mesh.coord, range(mesh.size()))]
+                for stage in layout.stages:
+                    held[stage, shard_rank, tensor_rank] += numel * itemsizes[key]
+    return [held[at.pipeline, at.shard, at.tensor] for at in map(mesh.coord, range(mesh.size()))]
 
 
 def fingerprint(plan: Plan) -> str:

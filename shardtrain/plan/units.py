@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from math import prod
 
@@ -32,10 +32,14 @@ def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[We
     return {name: weights for name, weights in units.items() if weights or name == ROOT}
 
 
-def merge_small(units: dict[str, list[Weight]]) -> dict[tuple[str, ...], list[Weight]]:
+def merge_small(
+    units: dict[str, list[Weight]], stages: Mapping[str, int]
+) -> dict[tuple[str, ...], list[Weight]]:
     """Join neighbouring blocks whose collectives would cost more in latency than in traffic."""
     merged: dict[tuple[str, ...], list[Weight]] = {(ROOT,): units[ROOT]}
-    for _, names in groupby((name for name in units if name != ROOT), parent):
+    for _, names in groupby(
+        (name for name in units if name != ROOT), lambda n: (parent(n), stages.get(n))
+    ):
         blocks = list(names)
         largest = max(sum(prod(w.shape) * w.dtype.itemsize for w in units[name]) for name in blocks)
         size = max(min(_WORTH_A_COLLECTIVE // max(largest, 1), len(blocks) // _FEWEST_UNITS), 1)

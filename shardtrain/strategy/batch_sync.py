@@ -18,7 +18,7 @@ from shardtrain.comm.tags import NewShapes
 from shardtrain.comm.world import Counts, World
 from shardtrain.errors import ShardingError
 
-_COMPARED = (Tensor, np.ndarray, str, bytes, int, float)
+COMPARED = (Tensor, np.ndarray, str, bytes, int, float)
 
 
 @dataclass(eq=False)
@@ -53,8 +53,8 @@ class BatchSync:
         """Called before the batch moves to the device, so that the host need not wait for it."""
         world = self._world
         self._exchange.settle()
-        leaves: list[object] = list(trees.leaves(batch, _COMPARED, trees.records))
-        own = world.each(_digest, leaves), self._state()
+        leaves: list[object] = list(trees.leaves(batch, COMPARED, trees.records))
+        own = world.each(digest_of, leaves), self._state()
         if self._always_meet or not training:
             self._compare(world.gather_objects(own, "comparing batches", "tensor"))
         elif (shapes := [getattr(leaf, "shape", None) for leaf in leaves]) != self._shapes:
@@ -111,10 +111,10 @@ class BatchSync:
 def _digest_of_state(at: object, state: _RandomState) -> int:
     torch_state, others = state
     _, keys, *rest = others.numpy
-    return _digest(at, [*torch_state, hash(others.python[1]), others.python[2], keys, rest])
+    return digest_of(at, [*torch_state, hash(others.python[1]), others.python[2], keys, rest])
 
 
-def _digest(at: object, leaves: list[Any]) -> int:
+def digest_of(at: object, leaves: list[Any]) -> int:
     digest = 0
     for leaf in leaves:
         if isinstance(leaf, Tensor):

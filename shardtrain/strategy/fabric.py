@@ -20,6 +20,7 @@ from typing_extensions import override
 from shardtrain.checkpoint.format import State
 from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.engine.engine import engine_of
+from shardtrain.errors import ConfigError
 from shardtrain.plan.config import load_config
 from shardtrain.strategy import fabric_models, fabric_unsharded, internals, metrics
 from shardtrain.strategy.fabric_checkpoints import FabricCheckpointer, Filters
@@ -50,6 +51,11 @@ class FabricStrategy(MeshRanks, internals.FabricHooks, ParallelStrategy):
         process_group_backend: str | None = None,
     ) -> None:
         super().__init__(load_config(sharding), timeout, process_group_backend)
+        if self.config.mesh.pipeline != 1:
+            raise ConfigError(
+                "sharding.mesh.pipeline: a pipeline's schedule needs the Trainer's accumulation"
+                " window, which a Fabric loop does not show. Set it to 1, or use ShardedStrategy."
+            )
         self._models = Models(self.config)
         self._checkpointer = FabricCheckpointer(self, async_save, save_trainable_only)
         self._until_teardown = ExitStack()

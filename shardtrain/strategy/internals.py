@@ -154,6 +154,7 @@ broadcast_sigterm = Method[None](Trainer, "fit_loop.epoch_loop._broadcast_sigter
 loggers = Attribute[list[Logger]](Trainer, "_loggers")
 end_logged_batch = Method[None](Trainer, "_logger_connector.on_batch_end")
 log_step = Method[None](Trainer, "_logger_connector.update_train_step_metrics")
+training_results = Attribute[Any](Trainer, "fit_loop.epoch_loop._results")
 log_metrics = Method[None](Trainer, "_logger_connector.log_metrics")
 metrics = Attribute[dict[str, dict[str, Tensor]]](Trainer, "_logger_connector.metrics")
 metric_reductions = Attribute[dict[str, object]](Metric, "_reductions")

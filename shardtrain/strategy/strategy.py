@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
@@ -40,6 +41,9 @@ from shardtrain.strategy.batch_sync import BatchSync, seed_workers_by_data_rank
 from shardtrain.strategy.checkpointer import Checkpointer
 from shardtrain.strategy.internals import Checkpoint
 from shardtrain.strategy.ranks import AUTOCAST_DTYPES, MeshStrategy
+
+if TYPE_CHECKING:
+    from shardtrain.strategy.pipelined import PipelinedSteps
 
 Path = str | os.PathLike[str]
 _UNVERIFIED = (
@@ -86,6 +90,7 @@ class ShardedStrategy(MeshStrategy):
         self._batch_counts = loaders.BatchCountCheck()
         self._evaluation = loaders.UnevenEvaluation()
         self._batch_sync: BatchSync | None = None
+        self._pipelined: PipelinedSteps | None = None
         self._averaging = averaging.PostponedSetups()
         self._for_this_run = ExitStack()
 
@@ -125,12 +130,18 @@ class ShardedStrategy(MeshStrategy):
             metrics.counting_samples_once([module, *internals.callbacks.get(trainer)], world)
         )
         run.enter_context(self.engine.run(training=fitting))
+        exchange, self._pipelined = self.engine.exchange, None
+        if self.engine.pipeline is not None:
+            from shardtrain.strategy.pipelined import PipelinedSteps
+
+            self._pipelined = PipelinedSteps(module, self.engine.pipeline, fitting=fitting)
+            exchange = self._pipelined.exchange
         if self.mesh.tensor > 1:
             self._batch_sync = BatchSync(world, self.engine.exchange)
             rank_zero_info(_UNVERIFIED)
         if fitting:
             self.setup_optimizers(trainer)
-            signals.attach(run, trainer, self.engine.exchange)
+            signals.attach(run, trainer, exchange)
         self.setup_precision_plugin()
         run.enter_context(self._checkpointer.run(trainer))
         model_checkpoint.redirect(
@@ -184,15 +195,20 @@ class ShardedStrategy(MeshStrategy):
     ) -> object:
         if self._batch_sync is not None:
             self._batch_sync.start_batch(batch, training=self._module.trainer.training)
+        if self._pipelined is not None:
+            self._pipelined.start_batch(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         self._batch_counts.check_equal_lengths(self._module.trainer, self.world)
         self.engine.begin_step()
+        step = partial(super().training_step, *args, **kwargs)
         with self._step(backward_follows=True):
-            output = super().training_step(*args, **kwargs)
+            output = step() if self._pipelined is None else self._pipelined.forward(step)
         if output is None and self._module.automatic_optimization:
+            if self._pipelined is not None:
+                self._pipelined.advance()
             self.barrier("after training_step returned None")
             return {"loss": NoLoss()}
         return output
@@ -216,17 +232,20 @@ class ShardedStrategy(MeshStrategy):
     def _step(self, *, backward_follows: bool = False) -> Iterator[None]:
         refuse_unfilled(self._module)
         # The root unit must know about autocast when it is gathered, which is before the step.
-        with (
-            self.precision_plugin.forward_context(),
-            self.engine.step(backward_follows=backward_follows),
-        ):
-            yield
+        with self.precision_plugin.forward_context():
+            if self._pipelined is not None:  # which enters the root unit within its stage
+                yield
+                return
+            with self.engine.step(backward_follows=backward_follows):
+                yield
 
     @override
     @torch.compiler.disable
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
     ) -> Tensor:
+        if self._pipelined is not None:
+            return self._pipelined.backward(closure_loss, optimizer)
         return super().backward(
             self.engine.before_backward(closure_loss), optimizer, *args, **kwargs
         )
@@ -245,10 +264,22 @@ class ShardedStrategy(MeshStrategy):
 
     @override
     def on_train_end(self) -> None:
+        self._flush_pipeline()
         self._checkpointer.end_training()
         self.engine.end_training()
 
+    def _flush_pipeline(self) -> None:
+        """Within a window: run the backwards that wait, so that all stages are at one batch."""
+        if self._pipelined is not None:
+            self._pipelined.flush()
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._flush_pipeline()
+        return super().lightning_module_state_dict()
+
     def _start_evaluation(self) -> None:
+        self._flush_pipeline()
         self.world.begin_step("starting to evaluate")
         self.engine.share_buffers()
         if self.config.options.broadcast_buffers:

@@ -22,9 +22,11 @@ class LayoutSpec(_torch.ShardingSpec):
     device: torch.device
 
     def holders(self) -> Iterator[MeshCoord]:
-        """Ranks that hold one copy of the tensor between them, this rank among them."""
+        """Ranks that hold one copy of the tensor between them, this rank among them if it can."""
         home, mesh = self.world.coords[0], self.world.mesh
         replicated = isinstance(self.layout.placement, Replicated)
+        if home.pipeline not in self.layout.stages:
+            home = home._replace(pipeline=self.layout.stages[0])
         for shard in [home.shard] if replicated else range(mesh.shard):
             for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
                 yield home._replace(shard=shard, tensor=tensor)

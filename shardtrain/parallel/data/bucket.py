@@ -87,6 +87,15 @@ class Bucket:
         """Each tensor's slice, in a new buffer, so whoever still holds an old one is unharmed."""
         if torch.jit.is_tracing():
             refuse("trace", self.label)
+        if self._lone and self.world.mesh.pipeline > 1:
+            if self.world.spans_stages:
+                return self._gather_for_all_stages()
+            if self.world.coords[0].pipeline not in self.tensors[0].shard.layout.stages:
+                raise ShardingError(
+                    f"{self.label} is read during a block or a backward of a stage that does not"
+                    " hold it. Pass it to the block as an argument, or choose another"
+                    " sharding.pipeline.split."
+                )
         with _ordinary_tensors():
             flat = self._own_flat()
             device, dtype = flat.device, flat.dtype
@@ -108,6 +117,19 @@ class Bucket:
                 return list(self.world.each(self._packing.unpack, joined.to(device)))
 
         return joined.then(slices)
+
+    def _gather_for_all_stages(self) -> Pending[list[Tensor]]:
+        world, shard = self.world, self.tensors[0].shard
+        at, source = world.coords[0], shard.layout.stages[0]
+        world.agree(LoneRead(f"gathering {self.label} from stage {source}"))
+        with _ordinary_tensors():
+            if at.pipeline == source:
+                with world.within_stage():
+                    (value,) = self.gather(rounded=False).wait()
+            else:
+                value = shard.local.new_empty(shard.layout.slice_shape(at.tensor))
+            shared = world.broadcast(value.to(world.device), "pipeline", None, source).wait()
+            return Pending.done([shared.to(value.device)])
 
     def reduce(
         self, gradients: Gradients, dtype: torch.dtype

@@ -33,7 +33,7 @@ class Buffers:
 
     def __init__(self, module: nn.Module, world: World, *, shared: bool) -> None:
         self._module, self._world = module, world
-        self._shared = shared and world.mesh.size() > 1
+        self._shared = shared and world.mesh.size("stage") > 1
         self._slots: list[tuple[str, dict[str, Any], str]] = []
         self._agreed: dict[str, object] = {}
         self._own: set[str] = set()
@@ -54,12 +54,15 @@ class Buffers:
         """For a change that no backward follows. Every rank must call this."""
         if self._shared:
             self._find_slots()
-            self.settle(self._world.add_up(self.counts(), "comparing buffers").wait())
+            with self._world.within_stage():
+                self.settle(self._world.add_up(self.counts(), "comparing buffers").wait())
 
-    @torch.no_grad()
     def share(self) -> None:
-        if not self._shared:
-            return
+        if self._shared:
+            with torch.no_grad(), self._world.within_stage():
+                self._share()
+
+    def _share(self) -> None:
         world = self._world
         self._find_slots()
         if changed := self.counts():
@@ -93,7 +96,7 @@ class Buffers:
         differing = set()
         for key, count in totals.items():
             match key:
-                case ("buffer", str(name), kind) if count == self._world.mesh.size():
+                case ("buffer", str(name), kind) if count == self._world.mesh.size("stage"):
                     self._agreed[name] = kind
                 case ("buffer", str(name), _):
                     differing.add(name)
@@ -117,7 +120,7 @@ def _overwrite(at: MeshCoord, buffers: list[Tensor], flat: Tensor) -> None:
     for buffer, values in zip(
         buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True
     ):
-        if any(at):
+        if any(at._replace(pipeline=0)):
             # Through `.data`, as an earlier forward may have saved the buffer for its backward.
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(values.view(buffer.shape))

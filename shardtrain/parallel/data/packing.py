@@ -177,7 +177,8 @@ class BoxPacking(Packing):
         start = 0
         for shard in range(self.shard_ranks):
             for number, layout in enumerate(self.layouts):
-                for box in layout.boxes(MeshCoord(shard=shard, tensor=tensor_rank)):
+                at = MeshCoord(pipeline=layout.stages[0], shard=shard, tensor=tensor_rank)
+                for box in layout.boxes(at):
                     yield number, box.index, start, box.sizes
                     start += box.numel
 

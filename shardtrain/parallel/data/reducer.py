@@ -175,7 +175,7 @@ class GradReducer:
             self._advance()
         # A stray that nothing announced leaves its rank alone in the next event, which is an error.
         must_hear = own or (sweep and (self._strays_possible or self._strays_seen))
-        totals, ranks = exchange.wait() if must_hear else {}, self._world.mesh.size()
+        totals, ranks = exchange.wait() if must_hear else {}, self._world.mesh.size("stage")
         if not totals.get("strays"):
             return {id(p): p for n, (p, _) in enumerate(arrivals) if totals.get(n, 0) < ranks}
         self._strays_seen = True

@@ -151,6 +151,12 @@ def gathered(module: nn.Module) -> Iterator[None]:
     for name, parameter in module.named_parameters():
         if isinstance(parameter, Sharded):
             shard = parameter.shard
+            if shard.world.mesh.pipeline > 1:
+                raise ShardingError(
+                    "A pipeline's stages cannot run on their own, so gathered(), gather_for_eval"
+                    " and loaders of unequal lengths do not work with sharding.mesh.pipeline. Run"
+                    " the same forwards on every rank."
+                )
             if shard.plan is not None and shard.plan.lookup:
                 raise ShardingError(
                     f"{name} is a lookup table, which is never gathered. Pass gathered() a part of"

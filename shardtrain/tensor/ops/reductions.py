@@ -73,6 +73,7 @@ def _reducible(tensor: object, floating: bool = True) -> bool:
     return (
         isinstance(tensor, Sharded)
         and stays_sharded([tensor])
+        and tensor.shard.world.scope == "world"
         and prod(tensor.shard.layout.shape) > 0
         and (tensor.shard.local.is_floating_point() if floating else not tensor.is_complex())
     )

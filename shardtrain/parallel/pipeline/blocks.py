@@ -1,0 +1,203 @@
+"""A block as one operation: it runs on its stage, and the others learn what it returns."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardtrain import _torch, trees
+from shardtrain.comm.tags import CallingBlock
+from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline import forms
+from shardtrain.parallel.pipeline.forms import Form, tensors_in
+from shardtrain.parallel.pipeline.tracing import Call, Trace
+from shardtrain.tensor.shard import Args, Function, Kwargs
+from shardtrain.trees import Tree
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, Tensor)
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class _Hook(NamedTuple):
+    """A forward hook of the user's, inside a block."""
+
+    name: str
+    module: nn.Module
+    key: int
+    function: Function
+
+
+class Outlines:
+    """What one block has returned for one kind of arguments, by their shapes.
+
+    Once it has twice returned its inputs' shapes, it is expected to for any. Until then, each new
+    shape makes all stages wait for the block.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Shapes, Tree] = {}
+        self._rule: tuple[Tree, list[int | None]] | None = None
+
+    def get(self, shapes: Shapes) -> Tree:
+        if shapes in self._known or self._rule is None:
+            return self._known.get(shapes)
+        outline, inputs = self._rule[0], iter(self._rule[1])
+
+        def reshaped(form: Form) -> Form:
+            return form if (n := next(inputs)) is None else replace(form, shape=shapes[n])
+
+        return trees.mapped(outline, Form, reshaped, trees.records)
+
+    def add(self, shapes: Shapes, outline: Tree) -> None:
+        earlier = next(iter(self._known.items()), None)
+        self._known[shapes] = outline
+        if earlier is None or _without_shapes(earlier[1]) != _without_shapes(outline):
+            return
+        changes = list(zip(earlier[0], shapes, strict=True))
+        inputs: list[int | None] = []
+        for old, new in zip(forms.forms_in(earlier[1]), forms.forms_in(outline), strict=True):
+            if old.shape == new.shape == ():
+                inputs.append(None)
+            elif old.shape != new.shape and (old.shape, new.shape) in changes:
+                inputs.append(changes.index((old.shape, new.shape)))
+            else:
+                return
+        self._rule = outline, inputs
+
+
+def _without_shapes(outline: Tree) -> Tree:
+    return trees.mapped(outline, Form, lambda form: replace(form, shape=()), trees.records)
+
+
+class Block:
+    """Owns what has been learnt about one block's outputs.
+
+    Users' forward hooks inside it run after it, on every stage. So what they collect, as a router's
+    logits, is followed like any other tensor.
+    """
+
+    def __init__(self, name: str, module: nn.Module, stage: int, call: Function) -> None:
+        self._name, self._module, self._stage, self._call = name, module, stage, call
+        self._outlines: dict[Hashable, Outlines] = {}
+        self._changed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:
+        # Ranks that wait for another stage could not serve a unit that they have skipped.
+        trace.world.agree(CallingBlock(f"calling {self._name}"))
+        hooks = list(self._users_hooks())
+        with _torch.without_function_handlers():
+            trainable = tuple(parameter.requires_grad for parameter in self._module.parameters())
+            shapes = tuple(tuple(tensor.shape) for tensor in tensors_in((args, kwargs)))
+        kind = forms.signature((args, kwargs), shapes=False), forms.modes(trace.world.device)
+        key = kind, self._module.training, trainable, tuple(hook[:2] for hook in hooks)
+        outlines = self._outlines.setdefault(key, Outlines())
+        known, run = outlines.get(shapes), partial(self._run, hooks, stance)
+        call = Call(f"the output of {self._name}", self._stage, run, [], known)
+        output, fired = trace.run(call, args, kwargs)
+        if known is None:
+            outlines.add(shapes, call.outline)
+        for tensor in tensors_in([event for event in fired if hooks[event[0]].name]):
+            if value := trace.values.of(tensor):
+                value.is_borrowed = True
+        return output, [(hooks[number], *rest) for number, *rest in fired]
+
+    def _users_hooks(self) -> Iterator[_Hook]:
+        for name, module in self._module.named_modules():
+            for key, hook in module._forward_hooks.items():
+                if not (getattr(hook, "__module__", None) or "").startswith("shardtrain.parallel."):
+                    yield _Hook(name, module, key, hook)
+
+    def _run(
+        self, hooks: list[_Hook], stance: Callable[[], Any], /, *args: Any, **kwargs: Any
+    ) -> Tree:
+        fired: list[tuple[int, Tree, Tree]] = []
+        versions: list[tuple[_Hook, Tensor, int]] = []
+
+        def note(number: int, module: nn.Module, inputs: Args, *rest: Tree) -> None:
+            event = number, _portable(inputs), _portable(rest[-1])
+            fired.append(event)
+            versions.extend((hooks[number], t, _torch.version_of(t)) for t in tensors_in(event[2]))
+
+        with self._watching_arguments(args, kwargs), stance():
+            for number, hook in enumerate(hooks):
+                hook.module._forward_hooks[hook.key] = partial(note, number)
+            try:
+                output = self._call(*args, **kwargs)
+            finally:
+                for hook in hooks:
+                    hook.module._forward_hooks[hook.key] = hook.function
+        for hook, tensor, version in versions:
+            if _torch.version_of(tensor) != version:
+                raise ShardingError(
+                    f"{self._name} changes the output of {hook.name} in place, and in a pipeline"
+                    " that module's forward hook runs only after the block. Hook another module."
+                )
+        if _portable(output) is not output:
+            raise ShardingError(
+                f"{self._name} returns an object that cannot pass between pipeline stages. A block"
+                " may return tensors, numbers and None, in tuples, lists, dicts and dataclasses."
+            )
+        return output, fired
+
+    @contextmanager
+    def _watching_arguments(self, args: Args, kwargs: Kwargs) -> Iterator[None]:
+        """What a block leaves in an argument, as in a key-value cache, stays on its stage."""
+        objects = [value for value in (*args, *kwargs.values()) if _is_stateful(value)]
+        if reused := next((value for value in objects if value in self._changed), None):
+            raise ShardingError(
+                f"{self._name} gets the same {type(reused).__name__} again, and what it has left"
+                f" there is on pipeline stage {self._stage} alone. For a key-value cache, pass"
+                " use_cache=False."
+            )
+        before = [_contents(value) for value in objects]
+        passed = list(map(id, tensors_in((args, kwargs))))
+        yield
+        for value, contents in zip(objects, before, strict=True):
+            if _contents(value) != contents:
+                self._changed[value] = True
+        if list(map(id, tensors_in((args, kwargs)))) != passed:
+            raise ShardingError(
+                f"{self._name} changes a list or dict among its arguments, which other pipeline"
+                " stages would not see. Let it return the tensors."
+            )
+
+
+def run_hooks(block: str, output: Tree, fired: list[tuple[_Hook, Args, Tree]]) -> Tree:
+    for hook, inputs, result in fired:
+        keywords: list[Kwargs] = [{}] * (hook.key in hook.module._forward_hooks_with_kwargs)
+        result = result if hook.name else output
+        returned = hook.function(hook.module, inputs, *keywords, result)
+        if returned is not None and not hook.name:
+            output = returned
+        elif returned is not None and returned is not result:
+            raise ShardingError(
+                f"A forward hook replaces the output of {block}.{hook.name}, but in a pipeline it"
+                " runs only after the block. Make the change in that module's forward."
+            )
+    return output
+
+
+def _portable(tree: Tree) -> Tree:
+    """With None for whatever is no tensor, number or container."""
+
+    def change(value: Tree, path: trees.Path) -> Tree:
+        if isinstance(value, (*_CONSTANTS, dict, list, tuple)):
+            return value
+        return value if trees.records(value) else None
+
+    return trees.rebuild(tree, change)
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, Tensor) and not callable(value)
+
+
+def _contents(value: object) -> list[tuple[int, int]]:
+    seen: dict[int, Tree] = {}
+    trees.snapshot(value, _is_stateful, seen)
+    return [(id(t), _torch.version_of(t)) for t in seen.values() if isinstance(t, Tensor)]

@@ -1,0 +1,82 @@
+"""What a stage has in place of a tensor that another stage has computed."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline.forms import METADATA, Form, tensors_in
+from shardtrain.tensor.shard import Args, Function, Kwargs
+
+
+class Placeholder(Tensor):
+    """Has a form and no memory. So no number can come of it: it is replaced, or it raises."""
+
+    what: str
+    stage: int
+    # Between steps, what may be computed later. Returns NotImplemented for anything else.
+    postpone: Callable[[Function, Args, Kwargs], object]
+    ATTRIBUTES: ClassVar = ("what", "stage", "postpone")
+
+    def __new__(
+        cls,
+        form: Form,
+        device: torch.device,
+        what: str,
+        stage: int,
+        postpone: Callable[..., object],
+    ) -> "Placeholder":
+        device = device if form.device == device.type else torch.device(form.device)
+        with torch.inference_mode(False):
+            self: Any = _torch.make_wrapper(
+                cls, form.shape, dtype=form.dtype, device=device, requires_grad=form.requires_grad
+            )
+        _torch.refuse_raw_access(self)
+        vars(self).update(what=what, stage=stage, postpone=postpone)
+        return cast(Placeholder, self)
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA:
+            with _torch.without_subclass_handlers():
+                return func(*args, **kwargs)
+        first = _first(args, kwargs)
+        result = first.postpone(func, args, kwargs)
+        return first.refuse() if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _first(args, kwargs).refuse()
+
+    def refuse(self) -> NoReturn:
+        raise ShardingError(
+            f"This needs the values of {self.what}, which only pipeline stage {self.stage} has."
+            " Use them inside the step, pass them to a block as arguments, or log them with"
+            " self.log. What the step keeps has its values on every stage once the accumulation"
+            " window has ended."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.what} on pipeline stage {self.stage}, of shape {list(self.shape)}>"
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """In place, so that whoever holds `tensor` has `other`, which is used up."""
+    attributes = {name: vars(other)[name] for name in Placeholder.ATTRIBUTES if name in vars(other)}
+    _torch.swap_contents(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    for name in Placeholder.ATTRIBUTES:
+        vars(tensor).pop(name, None)
+    vars(tensor).update(attributes)
+
+
+def _first(args: Args, kwargs: Kwargs) -> Placeholder:
+    return next(t for t in tensors_in((args, kwargs)) if isinstance(t, Placeholder))

@@ -1,0 +1,123 @@
+"""A pipeline's schedule, laid over the Trainer's accumulation window."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardtrain import generators, trees
+from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.parallel.pipeline.owner import Pipeline
+from shardtrain.patching import patched
+from shardtrain.strategy import internals
+from shardtrain.strategy.batch_sync import COMPARED, digest_of
+from shardtrain.trees import Tree
+
+
+class PipelinedSteps:
+    """Owns what one window's steps have logged, and digests of their batches and generators.
+
+    Stages meet when a window begins and ends, and at each batch of an evaluation.
+    """
+
+    def __init__(self, module: pl.LightningModule, pipeline: Pipeline, *, fitting: bool) -> None:
+        if fitting and not module.automatic_optimization:
+            raise ConfigError(
+                "sharding.mesh.pipeline: a pipeline decides when each backward runs, so it cannot"
+                " do manual optimization. Set it to 1, or let Lightning optimize."
+            )
+        self._module, self._pipeline, self._world = module, pipeline, pipeline.world
+        self.exchange = StepExchange(self._world)  # of all stages, once for each window
+        self._logged: list[tuple[object, Callable[[], object]]] = []
+        self._batches = self._draws = 0  # digests, since the stages last met
+        self._meet()
+
+    def start_batch(self, batch: object) -> None:
+        leaves = list(trees.leaves(batch, COMPARED, trees.records))
+        self._batches = digest_of(None, [self._batches, *leaves])
+        if not (self._module.trainer.training and self._pipeline.in_window):
+            self._meet()
+
+    def forward(self, step: Callable[[], Tree]) -> Tree:
+        trainer = self._module.trainer
+        results = internals.training_results.get(trainer)
+        log = results.log
+
+        def log_later(*args: Any, **kwargs: Any) -> None:
+            self._logged.append((results.batch, partial(log, *args, **kwargs)))
+
+        with patched(results, "log", log_later):
+            output = self._pipeline.forward(step, _loss_in, trainer.fit_loop.total_batch_idx)
+        states = map(generators.plain, generators.states_of(generators.BESIDE_TORCH))
+        self._draws = digest_of(
+            None, [self._draws, *self._world.random_state(), *map(_hashed, states)]
+        )
+        return output
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None) -> Tensor:
+        precision, module = self._module.trainer.precision_plugin, self._module
+        loss = precision.pre_backward(loss, module)
+        self._pipeline.set_loss(loss, lambda tied: precision.backward(tied, module, optimizer))
+        self.advance()
+        return precision.post_backward(loss, module)
+
+    def advance(self) -> None:
+        if internals.is_accumulating(self._module.trainer):
+            self._pipeline.advance()
+            return
+        self._pipeline.end_window()
+        self._after_settling()
+        self.exchange.start({}, "ending a window")
+        self.exchange.settle()
+
+    def flush(self) -> None:
+        if self._pipeline.in_window:
+            self._pipeline.flush()
+            self._after_settling()
+
+    def _after_settling(self) -> None:
+        self._meet()
+        results, logged, self._logged = (
+            internals.training_results.get(self._module.trainer),
+            self._logged,
+            [],
+        )
+        for batch, log in logged:
+            with patched(results, "batch", batch), patched(results, "batch_size", None):
+                log()
+
+    def _meet(self) -> None:
+        """Compare the digests, and go on from the first stage's generators."""
+        world = self._world
+        state = world.random_state(), generators.states_of(generators.BESIDE_TORCH)
+        own = self._batches, self._draws, None if world.coords[0].pipeline else state
+        batches, draws, states = zip(
+            *world.gather_objects(own, "comparing batches", "pipeline"), strict=True
+        )
+        if len(set(batches)) > 1:
+            raise ShardingError(
+                "The stages of a pipeline got different batches, but they compute one batch"
+                " together. Split data by trainer.distributed_sampler_kwargs['rank'] and"
+                " ['num_replicas'], not by the global rank."
+            )
+        if len(set(draws)) > 1:
+            raise ShardingError(
+                "The stages of a pipeline drew different random numbers within an accumulation"
+                " window. Inside a block, draw from torch and not from random or NumPy. In hooks,"
+                " draw alike on every rank, or from a generator of your own."
+            )
+        self._batches = self._draws = 0
+        world.set_random_state(states[0][0])
+        generators.set_states(generators.BESIDE_TORCH, states[0][1])
+
+
+def _loss_in(output: Tree) -> Tree:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def _hashed(state: generators.State) -> int:
+    return hash(tuple(trees.leaves(state, (int, float))))

@@ -1,0 +1,102 @@
+"""Unchanged models and steps end on DDP's weights."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+from tests import models
+from tests.dryrun.support import SPLIT_MLP
+from tests.models import Stack, labelled_loss, squared, tokens, vectors
+from tests.training import Task, assert_equals_ddp
+
+TWO = {"mesh": {"pipeline": 2}}
+WIDE = {"initializer_range": 0.2}  # so that clipped gradients still move every weight
+WINDOWS = {"steps": 7, "accumulate_grad_batches": 3}  # the last one is cut short
+
+
+def padded_tokens():
+    """Of another length each time."""
+    ids = torch.randint(3, models.VOCABULARY, (2, int(torch.randint(3, 9, ()))))
+    ids[0, -1] = 0
+    return ids
+
+
+def masked_loss(net, ids):
+    return net(input_ids=ids, attention_mask=ids != 0, labels=ids).loss
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 20, "num_layers": 2, "num_heads": 2}
+    config = hf.T5Config(**sizes, vocab_size=37, decoder_start_token_id=0, dropout_rate=0.0)
+    return hf.T5ForConditionalGeneration(config)
+
+
+def with_router_loss():
+    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    return models.causal("mixtral", num_hidden_layers=3, **WIDE, **options)
+
+
+def on_hidden_states(net, ids):
+    output = net(input_ids=ids, labels=ids, output_hidden_states=True)
+    return output.loss + sum(states.abs().mean() for states in output.hidden_states)
+
+
+def sequential():
+    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(6, 6), nn.ReLU(inplace=True))))
+
+
+GPT2 = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+BERT = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.0)
+LLAMA = partial(models.llama, num_hidden_layers=4, **WIDE)
+MODELS = {
+    "sequential": (sequential, squared, vectors),
+    "conv": (models.conv_net, models.classifier_loss, models.images),
+    "llama": (LLAMA, masked_loss, padded_tokens),
+    "tied": (partial(models.gpt2, **GPT2, **WIDE), masked_loss, padded_tokens),
+    "bert": (partial(models.bert, **BERT, **WIDE), masked_loss, padded_tokens),
+    "vit": (models.vit, models.classifier_loss, models.images),
+    "t5": (t5, masked_loss, padded_tokens),
+    "router loss": (with_router_loss, labelled_loss, tokens),
+    "hidden states": (LLAMA, on_hidden_states, tokens),
+}
+
+
+def equals_ddp(name, *shardings, **arguments):
+    net, loss, batch = MODELS[name]
+    assert_equals_ddp(lambda: Task(net(), loss), batch, *shardings, **WINDOWS | arguments)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_stages(ranks, name):
+    ranks(2, equals_ddp, name, TWO, gradient_clip_val=0.5)
+
+
+@pytest.mark.parametrize("name", ["sequential", "t5", "router loss", "hidden states"])
+def test_three_stages_under_each_schedule(ranks, name):
+    three = {"mesh": {"pipeline": 3}}
+    ranks(3, equals_ddp, name, three, three | {"pipeline": {"schedule": "gpipe"}})
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_window_may_be_shorter_than_the_pipeline(ranks, window):
+    ranks(4, equals_ddp, "sequential", {"mesh": {"pipeline": 4}}, accumulate_grad_batches=window)
+
+
+@pytest.mark.parametrize("name", ["tied", "conv"])
+def test_with_the_data_axes(ranks, name):
+    sparing = {"activation_checkpointing": True, "defer_reduce": True}
+    replicas = {"mesh": {"pipeline": 2, "replicate": 2}}
+    ranks(4, equals_ddp, name, TWO, TWO | sparing, replicas, gradient_clip_val=0.5)
+
+
+def split_stack():
+    sharding = SPLIT_MLP | {"mesh": {"pipeline": 2, "tensor": 2}}
+    assert_equals_ddp(lambda: Task(Stack(), squared), vectors, sharding, **WINDOWS)
+
+
+def test_with_the_tensor_axis(ranks):
+    ranks(4, split_stack)
+    ranks(4, equals_ddp, "llama", {"mesh": {"pipeline": 2, "tensor": 2}}, gradient_clip_val=0.5)
