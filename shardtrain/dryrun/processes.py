@@ -37,13 +37,19 @@ class ProcessRunner(TrainerRunner):
         new_strategy: Callable[[], MeshStrategy] = partial(Unsharded, config, timeout)
         if sharded:
             new_strategy = partial(ShardedStrategy, config, timeout=timeout, **job.strategy_args)
-        with SplitDropoutMode(self.dropout) if job.mesh.tensor > 1 else nullcontext():
+        draws_apart = job.mesh.tensor > 1 or job.mesh.pipeline > 1
+        with SplitDropoutMode(self.dropout) if draws_apart else nullcontext():
             ranks = Ranks(job.mesh.size(), new_strategy, own_batch)
             yield replace(ranks, seed_of=lambda _: 0) if self._one_seed else ranks
 
 
 def check_numerics_anywhere(job: TrainerJob, plan: Plan | None, check: Check, stage: Stage) -> None:
     """On simulated ranks, and then on real ones if they would run different code."""
+    if job.mesh.pipeline > 1:
+        check_processes(job, check, stage)
+        stage.facts["real_processes"] = True
+        stage.notes.insert(0, "Simulated ranks are all of one stage. So it ran on real processes.")
+        return
     found = Stage(stage.name)
     try:
         if divergence := check_numerics(job, plan, check, found):

@@ -124,6 +124,11 @@ class _Canvas:
             cells = [[column[n] for column in columns.values()] for n in members]
             yield self.table([f"unit {unit or '(root)'}", *list(columns)[1:]], cells)
             yield Text()
+        if blocks := facts["blocks"]:
+            stages = [list(names) for _, names in groupby(blocks, blocks.get)]
+            cells = [[n, len(names), names[0], names[-1]] for n, names in enumerate(stages)]
+            yield self.table(["stage", "blocks", "from", "to"], cells)
+            yield Text()
         held = facts["weight_bytes_per_rank"]
         bars = [(ranks, self.bar(n, max(held), "cyan"), size(n)) for ranks, n in _rank_groups(held)]
         yield self.table(["ranks", "weights held by each", ""], bars, right=[2])

@@ -10,11 +10,10 @@ from torch import nn
 from tests import models
 from tests.dryrun.support import SPLIT_MLP
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
+from tests.pipeline.support import TWO, WINDOWS
 from tests.training import Task, assert_equals_ddp
 
-TWO = {"mesh": {"pipeline": 2}}
 WIDE = {"initializer_range": 0.2}  # so that clipped gradients still move every weight
-WINDOWS = {"steps": 7, "accumulate_grad_batches": 3}  # the last one is cut short
 
 
 def padded_tokens():

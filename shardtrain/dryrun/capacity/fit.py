@@ -27,6 +27,11 @@ _MOST_BATCHES = 18
 
 
 def check_fit_capacity(job: TrainerJob, plan: Plan, check: Check, stage: Stage) -> None:
+    if job.mesh.pipeline > 1:
+        stage.give_up(
+            "A pipeline's memory is not predicted, beyond the weights that the plan shows."
+        )
+        return
     with closing(Feed(largest=True)) as feed:
         seen = f"any of the first {SEARCHED}"
         check_capacity(partial(_attempt, job, feed), seen, job, plan, check, stage)

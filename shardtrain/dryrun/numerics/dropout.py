@@ -22,8 +22,9 @@ class SplitDropout:
         self.shapes: dict[str, str] = {}  # by module: those that draw in a split, and what first
         self.not_split: set[str] = set()  # where peers drop differently from a whole activation
         self.other_draws: set[str] = set()  # places in a split that draw something else
+        self.kept_in_stages = False
         self._drew: set[str] = set()
-        self._split = False
+        self._split = self._staged = False
         self._compared: set[str] = set()
 
     @property
@@ -33,9 +34,15 @@ class SplitDropout:
 
     def follow(self, root: nn.Module, world: World, *, sharded: bool) -> None:
         self._root, self._world, self._drew = root, world, set()
-        self._split = sharded and world.mesh.tensor > 1
+        self._split, self._staged = sharded and world.mesh.tensor > 1, world.mesh.pipeline > 1
 
     def keeps_everything(self, func: Op, tensor: Tensor) -> bool:
+        if self._staged:  # each stage draws from a stream of its own
+            if func is aten.bernoulli_.float:
+                self.kept_in_stages = True
+            elif self._world.scope == "stage" and "attention" not in func.__name__:
+                self.other_draws.add(places.place(places.caller()))
+            return func is aten.bernoulli_.float
         if not self._split and not self.shapes:
             return False
         models = (self._root, *self._root.children()) if self._split else ()

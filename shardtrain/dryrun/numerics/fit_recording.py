@@ -40,6 +40,8 @@ class FitRecording(Callback):
         # The one place between a complete gradient and the update, with clipping inside it.
         clip = internals.after_closure.get(trainer)
         internals.after_closure.set(trainer, partial(self._clip, clip))
+        # A pipeline's values reach all its stages only then.
+        self._flush = getattr(strategy, "_flush_pipeline", lambda: None)
         self._seed()
         self._recorder.keep_weights()
 
@@ -94,6 +96,7 @@ class FitRecording(Callback):
                 lambda at: torch.tensor(2 * share * (1 + mesh.data_rank(at)), dtype=dtype)
             )
         result = backward(loss, *args, **kwargs)
+        self._flush()
         # Not earlier: a rank that waited here could not serve the units that others still run.
         self._recorder.keep_of_each_rank("loss", {"": unweighed})
         return result

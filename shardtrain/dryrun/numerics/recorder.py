@@ -69,7 +69,7 @@ class Recorder:
         self.keep_state()
         self.record.batches += 1
         self._modules.trace.clear()
-        if self.record.batches == 1:
+        if self.record.batches == 1 and self.world.mesh.pipeline == 1:  # where each rank has them
             self._probes = [
                 module.register_forward_hook(partial(self._probe, name))
                 for name, module in self._module.named_modules()

@@ -47,7 +47,7 @@ def fit_to_machine(job: AnyJob, limit: int, least_shards: int, stage: Stage) -> 
     if short.mesh != job.mesh:
         stage.notes.append(
             f"It ran on {short.mesh.size()} of the {job.mesh.size()} ranks: the data axes were"
-            " shortened, and the tensor axis was kept."
+            " shortened, and the other axes were kept."
         )
     return short
 

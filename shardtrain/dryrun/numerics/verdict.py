@@ -16,10 +16,12 @@ _WIDER = {16: ("32-true", "float32"), 32: ("64-true", "float64")}
 
 
 def judge(runner: Runner[AnyJob], ours: Run, theirs: Run, stage: Stage) -> None:
-    comparison = compare(ours.record, theirs.record, runner.job.mesh)
+    comparison = compare(ours.record, theirs.record, mesh := runner.job.mesh)
     stage.facts |= {
         "batches": ours.record.batches,
-        "divergent_batches": sum(len(set(by_rank)) > 1 for by_rank in ours.record.traces),
+        "divergent_batches": sum(
+            len(set(by_rank)) > mesh.pipeline for by_rank in ours.record.traces
+        ),
         "tolerance": TOLERANCE,
         "largest_errors": comparison.largest,
         "losses": [
@@ -112,6 +114,8 @@ def _judge_dropout(runner: Runner[AnyJob], ours: Run, stage: Stage) -> None:
             " split, so tensor peers drift apart."
             f"{rules_near(name, ours.plan)}"
         )
+    if dropout.kept_in_stages:
+        stage.notes.append("Dropout kept every element in both runs: stages draw their own masks.")
     if dropout.shapes:
         stage.notes.append(
             f"Dropout within a tensor split ({some(sorted(dropout.shapes), 1)}) kept every element"
@@ -120,8 +124,8 @@ def _judge_dropout(runner: Runner[AnyJob], ours: Run, stage: Stage) -> None:
     if dropout.other_draws and stage.problems:
         doubted, stage.problems = stage.problems, []
         stage.give_up(
-            f"{some(sorted(dropout.other_draws))} draws random numbers within a tensor split, which"
-            f" no unsharded run repeats. That may be why: {doubted[0]}"
+            f"{some(sorted(dropout.other_draws))} draws random numbers within a tensor split or a"
+            f" pipeline stage, which no unsharded run repeats. That may be why: {doubted[0]}"
         )
 
 

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardtrain import _torch, trees
 from shardtrain.comm.tags import CallingBlock
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.pipeline import forms
+from shardtrain.parallel.pipeline import arguments, forms
 from shardtrain.parallel.pipeline.forms import Form, tensors_in
 from shardtrain.parallel.pipeline.tracing import Call, Trace
 from shardtrain.tensor.shard import Args, Function, Kwargs
@@ -98,7 +98,10 @@ class Block:
         outlines = self._outlines.setdefault(key, Outlines())
         known, run = outlines.get(shapes), partial(self._run, hooks, stance)
         call = Call(f"the output of {self._name}", self._stage, run, [], known)
-        output, fired = trace.run(call, args, kwargs)
+        # Training cannot wait for each block, and has no use for a cache.
+        objects = [] if torch.is_grad_enabled() else _objects_in(args, kwargs)
+        with arguments.mirrored(objects, trace, self._stage, self._name):
+            output, fired = trace.run(call, args, kwargs)
         if known is None:
             outlines.add(shapes, call.outline)
         for tensor in tensors_in([event for event in fired if hooks[event[0]].name]):
@@ -146,19 +149,20 @@ class Block:
 
     @contextmanager
     def _watching_arguments(self, args: Args, kwargs: Kwargs) -> Iterator[None]:
-        """What a block leaves in an argument, as in a key-value cache, stays on its stage."""
-        objects = [value for value in (*args, *kwargs.values()) if _is_stateful(value)]
-        if reused := next((value for value in objects if value in self._changed), None):
+        """What a block leaves in an argument while training stays on its stage."""
+        objects = _objects_in(args, kwargs)
+        for reused in (value for value in objects if value in self._changed):
             raise ShardingError(
                 f"{self._name} gets the same {type(reused).__name__} again, and what it has left"
-                f" there is on pipeline stage {self._stage} alone. For a key-value cache, pass"
-                " use_cache=False."
+                f" there is on pipeline stage {self._stage} alone. Carry a key-value cache"
+                " from call to call only under torch.no_grad()."
             )
-        before = [_contents(value) for value in objects]
+        objects = objects if torch.is_grad_enabled() else []
+        before = list(map(arguments.contents, objects))
         passed = list(map(id, tensors_in((args, kwargs))))
         yield
         for value, contents in zip(objects, before, strict=True):
-            if _contents(value) != contents:
+            if arguments.has_changed(value, contents):
                 self._changed[value] = True
         if list(map(id, tensors_in((args, kwargs)))) != passed:
             raise ShardingError(
@@ -182,6 +186,11 @@ def run_hooks(block: str, output: Tree, fired: list[tuple[_Hook, Args, Tree]]) -
     return output
 
 
+def _objects_in(args: Args, kwargs: Kwargs) -> list[object]:
+    given = (*args, *kwargs.values())
+    return [value for value in given if arguments.is_stateful(value) and not trees.records(value)]
+
+
 def _portable(tree: Tree) -> Tree:
     """With None for whatever is no tensor, number or container."""
 
@@ -191,13 +200,3 @@ def _portable(tree: Tree) -> Tree:
         return value if trees.records(value) else None
 
     return trees.rebuild(tree, change)
-
-
-def _is_stateful(value: object) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, Tensor) and not callable(value)
-
-
-def _contents(value: object) -> list[tuple[int, int]]:
-    seen: dict[int, Tree] = {}
-    trees.snapshot(value, _is_stateful, seen)
-    return [(id(t), _torch.version_of(t)) for t in seen.values() if isinstance(t, Tensor)]

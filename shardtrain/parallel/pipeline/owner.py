@@ -182,11 +182,17 @@ class Pipeline:
         if self._waiting or self._sends:
             self.flush()
         seed = -next(self._evaluations)
-        with torch.no_grad(), self._tracing(seed, backward_follows=False) as trace, trace:
-            output = call(*args, **kwargs)
-        self._sends.append(trace.batch.sends)
-        del trace
-        self._settle()
+        try:
+            # Tensors of inference mode would not show a write.
+            with torch.inference_mode(False), torch.no_grad():
+                with self._tracing(seed, backward_follows=False) as trace, trace:
+                    output = call(*args, **kwargs)
+                self._sends.append(trace.batch.sends)
+                del trace
+                self._settle()
+        except Exception as error:
+            self.world.abandon(error)  # after `fit`, no Trainer would tell the other stages
+            raise
         return output
 
     def _call_block(self, name: str, block: Block, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """Runs one step's Python on every stage, and each of its operations on one.
 
-An operation runs on the latest stage that has one of its tensors or weights. Its other tensors
-travel there, and the other stages get placeholders. All stages see the same operations, so each
-knows by itself what to send and what to receive.
+An operation runs where its weights are, or else on the latest stage that has one of its tensors.
+Its other tensors travel there, and the other stages get placeholders. All stages see the same
+operations, so each knows by itself what to send and what to receive.
 """
 
 import warnings
@@ -132,23 +132,26 @@ class Trace(TorchFunctionMode):
 
     def _stage_for(self, given: list[Tensor]) -> int | None:
         """None if all stages have all of them."""
-        stages, holders = [], []
+        stages, bound, holders = [], [], []  # a gradient binds a tensor to its stage and later ones
         for tensor in given:
             if tensor in self._overwritten:
                 _refuse_write(f"an input of {self._overwritten[tensor]}, which is used again,")
             if (value := self.values.of(tensor)) is not None:
                 stages.append(value.stage)
+                bound += [value.stage] * (value.form.requires_grad and torch.is_grad_enabled())
             elif isinstance(tensor, Placeholder):
                 tensor.refuse()
             elif isinstance(tensor, Sharded):
                 holders.append(tensor.shard.layout.stages)
             elif id(tensor) in self._buffers:
                 stages.append(self._buffers[id(tensor)][1])
-        if not stages and not holders:
-            return None
-        stage = max([*stages, *(own[0] for own in holders)])
-        # A tied weight is dear to send, so go on to the next stage that holds it.
-        return max([stage, *(next((s for s in own if s >= stage), stage) for own in holders)])
+        if not holders:
+            return max(stages, default=None)
+        # Weights are dear to send, so go where they all are if the other tensors can.
+        common = sorted(set.intersection(*map(set, holders)))
+        ahead = [stage for stage in common if stage >= max(stages, default=0)]
+        behind = [stage for stage in reversed(common) if stage >= max(bound, default=0)]
+        return next(iter([*ahead, *behind]), max([*stages, *(own[0] for own in holders)]))
 
     def value_of(self, tensor: Tensor, stage: int, user: str) -> Value | None:
         """None for what all stages have."""

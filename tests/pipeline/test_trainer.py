@@ -1,0 +1,245 @@
+"""Logs, evaluation, precision and checkpoints of a pipeline are those of DDP, on every rank."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+from torchmetrics.classification import MulticlassAccuracy
+
+from shardtrain import ShardedEMA, ShardingError, deferred_init, export, full_state_dict
+from tests import models
+from tests.models import labelled_loss, tokens, vectors
+from tests.pipeline.support import TWO, WINDOWS, Stepping, squared
+from tests.pipeline.test_models import GPT2, LLAMA
+from tests.ranks import on_cpu_ranks
+from tests.training import (
+    Task,
+    assert_equals_ddp,
+    batches,
+    ddp_state,
+    own_device,
+    quiet_trainer,
+    train,
+)
+
+
+class Logging(Stepping):
+    def __init__(self):
+        accuracy = partial(MulticlassAccuracy, 3, average="micro")
+        super().__init__(None, accuracy=accuracy, val_accuracy=accuracy)
+        self.kept, self.seen = [], []
+
+    def training_step(self, x, batch_idx):
+        logits, labels = self(x), x[:, :3].argmax(1)
+        loss = F.cross_entropy(logits, labels)
+        self.accuracy(logits, labels)
+        self.log("loss", loss, on_epoch=True, sync_dist=True, prog_bar=True)
+        self.log("accuracy", self.accuracy, on_epoch=True)
+        self.kept.append(loss.detach())
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx % 3 == 2:
+            self.seen += [outputs["loss"].item(), self.trainer.callback_metrics["loss_step"].item()]
+
+    def on_before_optimizer_step(self, optimizer):
+        self.seen.append(torch.nn.utils.get_total_norm(p.grad for p in self.parameters()).item())
+
+    def on_train_epoch_end(self):
+        self.seen.append(torch.stack(self.kept).sum().item())
+
+    def validation_step(self, x, batch_idx):
+        logits = self(x) + self.head.bias
+        self.val_accuracy.update(logits, x[:, :3].argmax(1))
+        self.log_dict({"val": logits.square().mean(), "val_accuracy": self.val_accuracy})
+
+    test_step = validation_step
+
+    def predict_step(self, x, batch_idx):
+        return self(x)
+
+
+def seen_under(strategy):
+    torch.manual_seed(0)
+    data_rank = dist.get_rank() % (dist.get_world_size() // 2)
+    module, data = Logging(), partial(batches, vectors, data_rank=data_rank)
+    trainer = quiet_trainer(strategy, accumulate_grad_batches=3, val_check_interval=5, max_epochs=2)
+    trainer.fit(module, data(7), data(2))
+    metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    return (
+        module.seen,
+        metrics,
+        trainer.test(module, data(2), verbose=False),
+        trainer.predict(module, data(2)),
+    )
+
+
+def sees_what_ddp_sees():
+    found, expected = seen_under(TWO), seen_under(DDPStrategy())
+    assert {"loss_epoch", "accuracy_epoch", "val", "val_accuracy"} <= found[1].keys()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_every_rank_sees_the_true_values_with_validation_inside_a_window(ranks, size):
+    ranks(size, sees_what_ddp_sees)
+
+
+class Peeking(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if not trainer.is_global_zero:
+            assert outputs["loss"].item() > 0
+        elif batch_idx % 3 < 2:
+            with pytest.raises(
+                ShardingError, match="the result of mean, which only pipeline stage 1"
+            ):
+                outputs["loss"].item()
+            self.refused = True
+
+
+def peeks():
+    peeking = Peeking()
+    arguments = {"steps": 3, "accumulate_grad_batches": 3, "callbacks": [peeking]}
+    train(partial(Stepping, squared), vectors, TWO, tensor=2, **arguments)
+    return hasattr(peeking, "refused")
+
+
+def test_a_value_that_has_not_arrived_is_never_made_up(ranks):
+    assert ranks(2, peeks) == [True, False]
+
+
+def in_bf16():
+    make = partial(Stepping, squared)
+    assert_equals_ddp(make, vectors, TWO, precision="bf16-mixed", atol=1e-4, **WINDOWS)
+
+
+def with_a_loss_scaler():
+    """The first scale overflows, so that every stage must skip a step."""
+
+    def run(function, *strategy):
+        kind = own_device().type
+        scaler = torch.amp.GradScaler(kind, init_scale=2.0**19, backoff_factor=2.0**-9)
+        plugins = MixedPrecision("16-mixed", kind, scaler)
+        make = partial(Stepping, squared)
+        result = function(make, vectors, *strategy, tensor=2, plugins=plugins, **WINDOWS)
+        assert scaler.get_scale() == 2.0**10
+        return result
+
+    torch.testing.assert_close(full_state_dict(run(train, TWO)), run(ddp_state), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("job", [in_bf16, with_a_loss_scaler])
+def test_mixed_precision(ranks, job):
+    ranks(2, job)
+
+
+def lora():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return Task(peft.get_peft_model(LLAMA(), config), labelled_loss)
+
+
+def adapts():
+    assert_equals_ddp(lora, tokens, TWO, **WINDOWS)
+
+
+@on_cpu_ranks
+def test_lora(ranks):
+    ranks(2, adapts)
+
+
+def held_from_a_deferred_start():
+    def deferred():
+        with deferred_init():
+            return Task(LLAMA(), labelled_loss, torch.optim.Adam)
+
+    module = train(deferred, tokens, TWO, tensor=2)
+    (optimizer,) = module.trainer.optimizers
+    for parameter, state in optimizer.state.items():
+        assert state["exp_avg"].shard.local.numel() == parameter.shard.local.numel()
+    return {name for name, p in module.net.named_parameters() if p.shard.local.numel()}
+
+
+def test_a_stage_holds_its_own_weights_and_state_alone(ranks):
+    first, last = ranks(2, held_from_a_deferred_start)
+    assert first.isdisjoint(last)
+    assert {"model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"} <= first
+    assert {"lm_head.weight", "model.norm.weight", "model.layers.2.mlp.up_proj.weight"} <= last
+
+
+def generates():
+    module = train(lambda: Task(LLAMA(), labelled_loss), tokens, TWO, tensor=2)
+    (plain := LLAMA().to(own_device())).load_state_dict(full_state_dict(module.net))
+    prompt = torch.tensor([[5, 9, 4]], device=own_device())
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    expected = plain.generate(prompt, **options).tolist()
+    assert len(set(expected[0])) > 4
+    for cache in (True, False):
+        assert module.net.generate(prompt, use_cache=cache, **options).tolist() == expected
+
+
+@on_cpu_ranks
+def test_generate_works_with_a_cache_and_without(ranks):
+    ranks(2, generates)
+
+
+def fit(sharding, steps, path=None):
+    torch.manual_seed(0)
+    module = Task(models.gpt2(**GPT2), labelled_loss, torch.optim.Adam)
+    data = DataLoader([torch.arange(14).view(2, 7)] * 4, batch_size=None)
+    trainer = quiet_trainer(
+        sharding, max_epochs=steps, accumulate_grad_batches=4, callbacks=[ShardedEMA(0.5)]
+    )
+    trainer.fit(module, data, ckpt_path=path)
+    return trainer, module
+
+
+def resumes_in_other_layouts(folder):
+    expected = full_state_dict(fit(None, 3)[1])
+    fit(TWO, 1)[0].save_checkpoint(folder / "staged")
+    fit(None, 2, folder / "staged")[0].save_checkpoint(folder / "sharded")
+    trainer, module = fit(TWO, 3, folder / "sharded")
+    trainer.save_checkpoint(folder / "last")
+    found = full_state_dict(module)
+    # Adam makes full steps of the rounding noise that is an attention key's bias gradient.
+    names = [name for name in expected if "c_attn.bias" not in name]
+    torch.testing.assert_close(
+        *({n: s[n] for n in names} for s in (found, expected)), rtol=0, atol=1e-5
+    )
+    return found
+
+
+def test_checkpoints_pass_between_a_pipeline_and_shards_and_export(ranks, tmp_path):
+    found = ranks(2, resumes_in_other_layouts, tmp_path)[0]
+    export(tmp_path / "last", tmp_path / "last.ckpt")
+    torch.testing.assert_close(
+        torch.load(tmp_path / "last.ckpt")["state_dict"], found, rtol=0, atol=0
+    )
+
+
+class Ordering(Stepping):
+    def __init__(self):
+        super().__init__(squared)
+        self.events = []
+
+    def on_train_start(self):
+        own = next(block for block in self.blocks if block.up.weight.shard.local.numel())
+        own.up.register_forward_pre_hook(lambda *_: self.events.append("F"))
+        own.up.weight.register_post_accumulate_grad_hook(lambda _: self.events.append("B"))
+
+
+def order_under(schedule):
+    sharding = {"mesh": {"pipeline": 3}, "pipeline": {"schedule": schedule}}
+    module = train(Ordering, vectors, sharding, tensor=3, steps=4, accumulate_grad_batches=4)
+    return "".join(module.events)
+
+
+def test_each_stage_follows_its_schedule(ranks):
+    assert ranks(3, order_under, "1f1b") == ["FFFBFBBB", "FFBFBFBB", "FBFBFBFB"]
+    assert ranks(3, order_under, "gpipe") == ["FFFFBBBB"] * 3
