@@ -102,7 +102,7 @@ class RealWorld(World):
             if axis in self._groups and not self._on_gloo
         }
         self._connected: set[dist.ProcessGroup] = set()
-        self._to_stages = self._link_stages() if mesh.pipeline > 1 else {}
+        self._to_stages = self._link_stages() if mesh.pipeline > 1 and not self._fake else {}
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -362,17 +362,20 @@ class RealWorld(World):
     @override
     def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
         self._count("send", "pipeline", tensor.nbytes)
-        return self._with_neighbour(dist.isend, tensor, self._to_stages[direction, direction])
+        return self._with_neighbour(dist.isend, tensor, (direction, direction))
 
     @override
     def receive_from_stage(self, into: Tensor, direction: int) -> Pending[Tensor]:
-        return self._with_neighbour(dist.irecv, into, self._to_stages[direction, -direction])
+        return self._with_neighbour(dist.irecv, into, (direction, -direction))
 
     def _with_neighbour(
-        self, call: Callable[..., Any], tensor: Tensor, group: dist.ProcessGroup
+        self, call: Callable[..., Any], tensor: Tensor, link: tuple[int, int]
     ) -> Pending[Tensor]:
+        if self._fake or not tensor.numel():
+            return Pending.done(tensor)
+        group = self._to_stages[link]
         operation = dist.P2POp(call, _bytes(tensor), group=group, group_peer=1 - group.rank())
-        return self._in_pairs([operation] if tensor.numel() else [], tensor)
+        return self._in_pairs([operation], tensor)
 
     def _in_pairs(self, batch: list[dist.P2POp], into: Tensor) -> Pending[Tensor]:
         works = dist.batch_isend_irecv(batch) if batch and not self._fake else []

@@ -1,7 +1,7 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NoReturn
 
 import torch
@@ -234,6 +234,16 @@ class Engine:
             yield
         finally:
             self._accumulating = reducer.defer = False
+
+    @contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        """Around several forwards and backwards, between which no weight changes."""
+        with ExitStack() as pins:
+            if not self.plan.options.reshard_after_forward:
+                for unit in (self._root, *self._inner):
+                    self.scheduler.pin(unit.group)
+                    pins.callback(self.scheduler.unpin, unit.group)
+            yield
 
     def deferring(self) -> AbstractContextManager[None]:
         """Around a backward that another follows, whichever batch Lightning is at."""

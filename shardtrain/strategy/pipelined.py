@@ -111,8 +111,9 @@ class PipelinedSteps:
                 " draw alike on every rank, or from a generator of your own."
             )
         self._batches = self._draws = 0
-        world.set_random_state(states[0][0])
-        generators.set_states(generators.BESIDE_TORCH, states[0][1])
+        of_torch, others = states[0] or state  # a dry run's one rank hears only itself
+        world.set_random_state(of_torch)
+        generators.set_states(generators.BESIDE_TORCH, others)
 
 
 def _loss_in(output: Tree) -> Tree:

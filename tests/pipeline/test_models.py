@@ -11,7 +11,7 @@ from tests import models
 from tests.dryrun.support import SPLIT_MLP
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
 from tests.pipeline.support import TWO, WINDOWS
-from tests.training import Task, assert_equals_ddp
+from tests.training import Task, assert_equals_ddp, train, world_of
 
 WIDE = {"initializer_range": 0.2}  # so that clipped gradients still move every weight
 
@@ -88,7 +88,8 @@ def test_a_window_may_be_shorter_than_the_pipeline(ranks, window):
 def test_with_the_data_axes(ranks, name):
     sparing = {"activation_checkpointing": True, "defer_reduce": True}
     replicas = {"mesh": {"pipeline": 2, "replicate": 2}}
-    ranks(4, equals_ddp, name, TWO, TWO | sparing, replicas, gradient_clip_val=0.5)
+    whole = TWO | {"reshard_after_forward": False}
+    ranks(4, equals_ddp, name, TWO, TWO | sparing, whole, replicas, gradient_clip_val=0.5)
 
 
 def split_stack():
@@ -99,3 +100,16 @@ def split_stack():
 def test_with_the_tensor_axis(ranks):
     ranks(4, split_stack)
     ranks(4, equals_ddp, "llama", {"mesh": {"pipeline": 2, "tensor": 2}}, gradient_clip_val=0.5)
+
+
+def gathers_in_a_window_of(length):
+    sharding = TWO | {"reshard_after_forward": False, "defer_reduce": True}
+    calls, before = world_of(sharding).calls, world_of(sharding).calls.copy()
+    arguments = {"steps": length, "accumulate_grad_batches": length}
+    train(lambda: Task(Stack(), squared), vectors, sharding, tensor=world_of(TWO).mesh, **arguments)
+    return [(calls - before)[kind, "shard"] for kind in ("all_gather", "reduce_scatter")]
+
+
+def test_a_stage_can_stay_gathered_for_a_window(ranks):
+    short, long = (ranks(4, gathers_in_a_window_of, length) for length in (2, 6))
+    assert short == long and min(map(min, short)) > 0

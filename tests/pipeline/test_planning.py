@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardtrain import FabricStrategy, dry_run
+from shardtrain import FabricStrategy
 from shardtrain.dryrun.job import TrainerJob
 from shardtrain.dryrun.processes import ProcessRunner
 from shardtrain.dryrun.rank import compare
@@ -19,7 +19,8 @@ from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.summary import bytes_per_rank
 from tests import models
-from tests.dryrun.support import facts, loader, stack
+from tests.dryrun import measuring
+from tests.dryrun.support import facts, loader
 from tests.pipeline.support import TWO
 from tests.training import Task
 
@@ -82,11 +83,23 @@ def test_fabric_refuses_a_pipeline():
         FabricStrategy(TWO)
 
 
-def test_a_dry_run_shows_the_stages_and_passes_no_memory_that_it_has_not_predicted():
-    check = {"stages": ["capacity"], "memory": "1GiB"}
-    report = dry_run(stack, sharding=TWO, world_size=4, train_dataloaders=loader(), check=check)
-    assert facts(report, "plan")["blocks"] == {"net.blocks.0": 0, "net.blocks.1": 1}
-    assert report.exit_status == 3 and not report.problems
+def deep_llama():
+    net = models.llama(hidden_size=192, intermediate_size=512, head_dim=16, num_hidden_layers=4)
+    return Task(net, lambda net, ids: net(ids, labels=ids, use_cache=False).loss, measuring.adamw)
+
+
+@pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_each_stages_predicted_peak_is_that_of_real_ranks(ranks, schedule):
+    sharding, window = TWO | {"pipeline": {"schedule": schedule}}, {"accumulate_grad_batches": 5}
+    report = measuring.capacity(deep_llama, sharding, data=loader(measuring.tokens), **window)
+    assert report.ok, report.problems or report.unchecked
+    assert set(facts(report, "plan")["blocks"].values()) == {0, 1}
+    real = ranks(2, measuring.measured, deep_llama, measuring.tokens, sharding, window, True)
+    found = facts(report, "capacity")
+    assert found["state_bytes"] == real[found["rank"]]["state_bytes"]
+    peaks = [own["peak_bytes"] for own in real]
+    assert list(found["peak_bytes_by_stage"].values()) == pytest.approx(peaks, rel=0.03)
 
 
 class Remembering(models.Block):

@@ -42,6 +42,10 @@ def its_own_prediction_fed_back(module, x):
     return squared(module, x + guess)
 
 
+def a_weight_that_is_used_at_both_ends(module, x):
+    return (module(x) @ module.first.weight[:3] * module.first.bias).square().mean()
+
+
 def two_calls(module, x):
     return (module(x) - module(x.flip(0))).square().mean() + squared(module, x)
 
@@ -80,7 +84,7 @@ def some_batches_skipped(module, x):
 EXACT = [
     *(a_skip_across_stages, a_sum_in_place, a_penalty_on_all_weights, its_own_prediction_fed_back),
     *(two_calls, a_branch_and_a_mask, noise_in_inputs_and_targets, a_first_stage_without_gradients),
-    a_running_mean,
+    *(a_running_mean, a_weight_that_is_used_at_both_ends),
 ]
 
 
@@ -157,6 +161,13 @@ class Overwriting(Block):
         return super().forward(x.relu_())
 
 
+class Conditioned(Block):
+    condition = 1
+
+    def forward(self, x):
+        return super().forward(x) * self.condition
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: 2 * x)
     backward = staticmethod(lambda ctx, gradient: 5 * gradient)
@@ -179,6 +190,11 @@ def overwritten(module, x):
     for block in module.blocks:
         x = block(x)
     return (x + start).mean()
+
+
+def conditioned(module, x):
+    module.blocks[3].condition = module.head(module.first(x)).mean()
+    return squared(module, x)
 
 
 def backwards(module, x):
@@ -229,6 +245,7 @@ REFUSED = {
     "stashed": (stashed, Stashing, "a block has stored it"),
     "appended": (appended, Appending, "blocks.0 changes a list"),
     "overwritten": (overwritten, Overwriting, "an input of blocks.0, which is used again"),
+    "conditioned": (conditioned, Conditioned, "through a module's attribute"),
     "backwards": (backwards, Block, "needs the output of blocks.3 from stage 1"),
     "checkpointed": (partial(checkpointed, False), Block, "sharding.activation_checkpointing"),
     "reentrant": (partial(checkpointed, True), Block, "sharding.activation_checkpointing"),

@@ -21,17 +21,12 @@ from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.engine.engine import Engine, engine_of
 from shardtrain.plan.plan import Plan
+from shardtrain.plan.stages import SCHEDULES
 
-_WINDOW = 3  # a first, a middle and a last batch stand for any accumulation
-_MOST_BATCHES = 18
+_MOST_WINDOWS = 6
 
 
 def check_fit_capacity(job: TrainerJob, plan: Plan, check: Check, stage: Stage) -> None:
-    if job.mesh.pipeline > 1:
-        stage.give_up(
-            "A pipeline's memory is not predicted, beyond the weights that the plan shows."
-        )
-        return
     with closing(Feed(largest=True)) as feed:
         seen = f"any of the first {SEARCHED}"
         check_capacity(partial(_attempt, job, feed), seen, job, plan, check, stage)
@@ -67,13 +62,17 @@ class _FitMeter(Meter, Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._accumulation = trainer.accumulate_grad_batches
         self._feed.attach(trainer, own_batch)
-        self.watch_model(pl_module, cast(Engine, engine_of(pl_module)))
+        self.watch_model(pl_module, engine := cast(Engine, engine_of(pl_module)))
+        # A first, a middle and a last batch stand for any accumulation, once a pipeline is full.
+        self._stages = stages = engine.plan.mesh.pipeline
+        ahead = SCHEDULES[engine.plan.schedule](stages - 1) if stages > 1 else 0
+        self._length = int(min(ahead, self._accumulation)) + 3
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self.label_step)
             self.watch_optimizer(optimizer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.accumulate_grad_batches = min(self._accumulation, _WINDOW)
+        trainer.accumulate_grad_batches = min(self._accumulation, self._length)
         self._memory.forget_peak()
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
@@ -86,7 +85,7 @@ class _FitMeter(Meter, Callback):
         self._window.append(self.counts() - self._before)
         if self.stepped:
             self._end_step()
-        if self.steps >= STEPS or self._batches >= _MOST_BATCHES:
+        if self.steps >= STEPS or self._batches >= _MOST_WINDOWS * self._length:
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -95,8 +94,10 @@ class _FitMeter(Meter, Callback):
     def _end_step(self) -> None:
         window, self._window, self.stepped = self._window, [], False
         self.steps += 1
-        if len(window) == _WINDOW:
-            window += [window[1]] * max(self._accumulation - _WINDOW, 0)
+        if self._stages > 1 and self.steps == 1:  # it has run the other stages' blocks too
+            self._memory.forget_peak()
+        if len(window) == self._length:
+            window += [window[-2]] * max(self._accumulation - self._length, 0)
         if len(window) >= self._longest_window:  # an epoch's end cuts one short
             self._longest_window, self.per_step = len(window), sum(window, Counter())
 
@@ -114,6 +115,10 @@ def _attempt(job: TrainerJob, feed: Feed, rank: int, assume: bool) -> Attempt:
         strategy.mode, strategy.entered = mode, entered
         strategy.has_checkpoint = job.ckpt_path is not None
         strategy.defer_setup_hook(module)
+        if job.mesh.pipeline > 1:
+            from shardtrain.dryrun.capacity.one_stage import other_stages_answering
+
+            entered.enter_context(other_stages_answering())
         if job.on_cuda:
             entered.enter_context(cuda_kernels())
         with job.trainer(module, strategy, job.mesh.size(), [meter], **changes) as trainer:

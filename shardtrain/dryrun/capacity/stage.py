@@ -50,10 +50,15 @@ def check_capacity(
     run: Callable[[int, bool], Attempt], seen: str, job: Job, plan: Plan, check: Check, stage: Stage
 ) -> None:
     """`run` takes the rank and the answer to assume. `seen` says which batches it looks at."""
-    rank = _fullest_rank(plan)
-    attempt = run(rank, False)
-    if attempt.mode.assumed:  # either way of `if loss.isfinite()` may be the one that trains
-        attempt = max(attempt, run(rank, True), key=lambda a: (a.followed, a.mode.memory.peak))
+    attempts = {rank: _measure(run, rank) for rank in _fullest_ranks(plan)}
+    rank = max(attempts, key=lambda n: (not attempts[n].followed, attempts[n].mode.memory.peak))
+    attempt = attempts[rank]
+    if plan.mesh.pipeline > 1 and attempt.followed:
+        peaks = {plan.mesh.coord(n).pipeline: one.mode.memory.peak for n, one in attempts.items()}
+        stage.facts["peak_bytes_by_stage"] = peaks
+        listed = ", ".join(f"{size(peak)} on stage {number}" for number, peak in peaks.items())
+        others = " Any other holds the same as one before it." * (len(peaks) < plan.mesh.pipeline)
+        stage.notes.append(f"The peak is {listed}.{others}")
     if (error := attempt.error) is not None and _is_the_jobs_fault(error, attempt):
         words = failure(error, attempt.module, plan)
         stage.problems.append(f"At full size the job fails{words}")
@@ -76,13 +81,26 @@ def check_capacity(
     _judge(parts, usable, attempt, plan, stage)
 
 
-def _fullest_rank(plan: Plan) -> int:
+def _measure(run: Callable[[int, bool], Attempt], rank: int) -> Attempt:
+    attempt = run(rank, False)
+    if attempt.mode.assumed:  # either way of `if loss.isfinite()` may be the one that trains
+        return max(attempt, run(rank, True), key=lambda a: (a.followed, a.mode.memory.peak))
+    return attempt
+
+
+def _fullest_ranks(plan: Plan) -> list[int]:
+    """One of each stage, but for those that are like an earlier one, which has more in flight."""
     units = [
         replace(u, parameters=tuple(p for p in u.parameters if p.trainable)) for u in plan.units
     ]
     held = zip(bytes_per_rank(plan), bytes_per_rank(replace(plan, units=tuple(units))), strict=True)
     loads = [weights + _STATE_PER_WEIGHT * trained for weights, trained in held]
-    return loads.index(max(loads))
+    found: dict[object, int] = {}
+    for stage, ranks in enumerate(plan.mesh.groups("stage")):
+        shapes = tuple(p.layout.shape for p in plan.parameters if stage in p.layout.stages)
+        is_last = stage == plan.mesh.pipeline - 1  # and so has the loss
+        found.setdefault((shapes, is_last), max(ranks, key=loads.__getitem__))
+    return list(found.values())
 
 
 def _is_the_jobs_fault(error: Exception, attempt: Attempt) -> bool:

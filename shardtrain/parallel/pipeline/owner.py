@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
@@ -41,6 +41,8 @@ class Stage(Protocol):
 
     def deferring(self) -> AbstractContextManager[None]: ...
 
+    def staying_gathered(self) -> AbstractContextManager[None]: ...
+
 
 class Pipeline:
     """Owns the micro-batches that are in flight on this stage.
@@ -64,6 +66,7 @@ class Pipeline:
         self._sends: deque[list[Pending[Tensor]]] = deque()  # by finished micro-batch
         self._outputs: list[Tensor] = []
         self._evaluations = count()
+        self._until_settled: ExitStack | None = None
         self.in_window = False
         self._replaced: dict[nn.Module, Function | None] = {}
         blocks = {module.get_submodule(name): (name, own) for name, own in plan.blocks}
@@ -89,6 +92,10 @@ class Pipeline:
         if not self.in_window:
             self.in_window = True
             state.begin_window(self._parameters, self.world)
+        if self._until_settled is None:
+            self._until_settled = ExitStack()
+            with self.world.within_stage():
+                self._until_settled.enter_context(self._engine.staying_gathered())
         with self._tracing(seed, backward_follows=True) as trace:
             with trace:
                 output = step()
@@ -136,6 +143,7 @@ class Pipeline:
         for held in (self._waiting, self._sends, self._outputs):
             held.clear()
         self._values.forget()
+        self._reshard()
         self.in_window = False
 
     def _run_backwards(self, left: float) -> None:
@@ -154,7 +162,13 @@ class Pipeline:
             for send in self._sends.popleft():
                 send.wait()
 
+    def _reshard(self) -> None:
+        held, self._until_settled = self._until_settled, None
+        if held is not None:
+            held.close()
+
     def _settle(self) -> None:
+        self._reshard()
         self._finish_sends(0)
         self._values.settle()
         self._outputs.clear()

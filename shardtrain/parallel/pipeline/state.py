@@ -20,14 +20,17 @@ def begin_window(parameters: Sequence[Sharded], world: World) -> None:
             gradient.shard.changed()
 
 
+def used_anywhere(parameters: Sequence[Sharded], world: World) -> set[int]:
+    own = [n for n, parameter in enumerate(parameters) if parameter.sharded_grad is not None]
+    return set().union(*world.gather_objects(own, "listing gradients", "pipeline"))
+
+
 @torch.no_grad()
 def complete_gradients(parameters: Sequence[Sharded], world: World) -> None:
     """Sum those of tied weights. Other stages' parameters get a `.grad` without elements, so that
     clipping and optimizers see the same list on every rank."""
     at = world.coords[0]
-    own = [n for n, parameter in enumerate(parameters) if parameter.sharded_grad is not None]
-    used = set().union(*world.gather_objects(own, "listing gradients", "pipeline"))
-    for parameter in (parameters[number] for number in sorted(used)):
+    for parameter in (parameters[number] for number in sorted(used_anywhere(parameters, world))):
         shard, layout = parameter.shard, parameter.shard.layout
         if parameter.sharded_grad is None:
             parameter.sharded_grad = Sharded(shard.like(torch.zeros_like(shard.local)))

@@ -207,8 +207,7 @@ class Trace(TorchFunctionMode):
             result = self._compute(call, (args, kwargs), given, values, local)
             found = forms.outline(result, local, call.written)
         if call.outline is None:
-            tag = f"waiting for {call.what}"
-            call.outline = self.world.broadcast_object(found, tag, call.stage, "pipeline")
+            call.outline = self.ask(call, (args, kwargs), found)
         elif is_here and _bare(found) != _bare(call.outline):
             raise ShardingError(
                 f"The other pipeline stages expect {call.what} to be {_bare(call.outline)[0]},"
@@ -239,6 +238,12 @@ class Trace(TorchFunctionMode):
             return trees.mapped(call.outline[0], Form, tensor_for, trees.records)
         expected = forms.forms_in(call.outline[0])
         return trees.mapped(result, Tensor, lambda _: tensor_for(next(expected)), trees.records)
+
+    def ask(self, call: Call, arguments: tuple[Args, Kwargs], found: Tree) -> Tree:
+        """For the outline that the call's stage has `found`. All stages wait."""
+        return self.world.broadcast_object(
+            found, f"waiting for {call.what}", call.stage, "pipeline"
+        )
 
     def _new_value(self, form: Form, call: Call, needs: Needs, given: list[Value | None]) -> Value:
         value = Value(

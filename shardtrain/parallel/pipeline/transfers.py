@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.comm.world import Pending, World
+from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.forms import Form
 
 FORWARD, BACKWARD = 1, -1
@@ -25,7 +26,7 @@ class MicroBatch:
         self.sends: list[Pending[Tensor]] = []
         self.from_loss: Callable[[], object] | None = None  # the last stage's backward
         self._world, self._stage = world, world.coords[0].pipeline
-        self._received: dict[int, Form] = {}
+        self._received: dict[int, tuple[str, Form]] = {}
         self._gradients: dict[int, Tensor] = {}
         self._count = 0
 
@@ -46,7 +47,7 @@ class MicroBatch:
             elif self._stage == source + 1:
                 local = unpacked(world.receive_from_stage(room(form, world), FORWARD).wait(), form)
                 if form.requires_grad:
-                    self._received[number] = form
+                    self._received[number] = what, form
                     anchor = torch.empty(0, device=world.device, requires_grad=True)
                     local = _Received.apply(anchor, [local], self._gradients, number)
         return local, number
@@ -60,9 +61,15 @@ class MicroBatch:
             torch.autograd.backward(roots, [gradient.wait() for gradient in arriving])
         elif self.from_loss is not None:
             self.from_loss()
+        for number in self._gradients.keys() - self.needed:
+            raise ShardingError(
+                f"A gradient reaches {self._received[number][0]} on pipeline stage {self._stage} by"
+                " a way that the stage before it cannot see, as through a module's attribute. Pass"
+                " the tensor to its block as an argument."
+            )
         return [
             world.send_to_stage(self._gradient(number, form), BACKWARD)
-            for number, form in self._received.items()
+            for number, (_, form) in self._received.items()
             if number in self.needed
         ]
 

@@ -64,7 +64,14 @@ class Values:
             return unpacked(self._world.broadcast(data, "pipeline", tag, stage).wait(), form)
 
     def settle(self) -> None:
-        live = {value.number: (tensor, value) for tensor, value in self._of.items()}
+        self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
+        for reference, compute in self._postponed:
+            is_known = not any(isinstance(t, Placeholder) for t in tensors_in(compute.args))
+            if is_known and (tensor := reference()) is not None:
+                become(tensor, compute().detach().clone())
+        self.forget()
+
+    def exchange(self, live: dict[int, tuple[Tensor, Value]]) -> None:
         wanted = [number for number, (_, value) in live.items() if value.stage != self._stage]
         held = {number: value.form for number, (_, value) in live.items() if number not in wanted}
         lists = self._world.gather_objects((wanted, held), "listing what stages keep", "pipeline")
@@ -75,11 +82,6 @@ class Values:
                 shared = self.share(tensor, forms[number], stage, None)
                 if tensor is not None and stage != self._stage:
                     become(tensor, shared)
-        for reference, compute in self._postponed:
-            is_known = not any(isinstance(t, Placeholder) for t in tensors_in(compute.args))
-            if is_known and (tensor := reference()) is not None:
-                become(tensor, compute().detach().clone())
-        self.forget()
 
     def forget(self) -> None:
         self._of.clear()

@@ -1,0 +1,69 @@
+"""Answers for the other stages of a pipeline, so that one can be measured alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from shardtrain import trees
+from shardtrain.comm.world import Pending, World
+from shardtrain.parallel.data.bucket import Bucket
+from shardtrain.parallel.pipeline import forms, state
+from shardtrain.parallel.pipeline.placeholder import Placeholder, become
+from shardtrain.parallel.pipeline.tracing import Call, Trace
+from shardtrain.parallel.pipeline.values import Value, Values
+from shardtrain.patching import patched
+from shardtrain.tensor.sharded import Sharded
+from shardtrain.trees import Tree
+
+
+@contextmanager
+def other_stages_answering() -> Iterator[None]:
+    """Their blocks run here until their outputs are learnt, which is within the first step."""
+    gather = Bucket.gather
+
+    def gather_any(bucket: Bucket, rounded: bool) -> Pending[list[Tensor]]:
+        shard, at = bucket.tensors[0].shard, bucket.world.coords[0]
+        if at.pipeline in shard.layout.stages:
+            return gather(bucket, rounded)
+        return Pending.done([shard.local.new_empty(shard.layout.slice_shape(at.tensor))])
+
+    with (
+        patched(Bucket, "gather", gather_any),
+        patched(Trace, "ask", _work_out),
+        patched(Values, "exchange", _fill_in),
+        patched(state, "used_anywhere", _used_or_elsewhere),
+    ):
+        yield
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Placeholder):
+        return tensor
+    make = torch.empty if tensor.is_floating_point() else torch.zeros
+    blank = make(tensor.shape, dtype=tensor.dtype)
+    return blank.requires_grad_().clone() if tensor.requires_grad else blank
+
+
+def _work_out(trace: Trace, call: Call, arguments: Tree, found: Tree) -> Tree:
+    if found is not None:
+        return found
+    args, kwargs = arguments = trees.mapped(arguments, Tensor, _blank, trees.records)
+    return forms.outline(call.run(*args, **kwargs), forms.tensors_in(arguments), call.written)
+
+
+def _fill_in(values: Values, live: dict[int, tuple[Tensor, Value]]) -> None:
+    for tensor, _ in live.values():
+        if isinstance(tensor, Placeholder):
+            with torch.no_grad():
+                become(tensor, _blank(tensor))
+
+
+def _used_or_elsewhere(parameters: Sequence[Sharded], world: World) -> set[int]:
+    stage = world.coords[0].pipeline
+    return {
+        number
+        for number, p in enumerate(parameters)
+        if p.sharded_grad is not None or (p.requires_grad and stage not in p.shard.layout.stages)
+    }
