@@ -1,10 +1,12 @@
 """A pipeline's schedule, laid over the Trainer's accumulation window."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -36,6 +38,22 @@ class PipelinedSteps:
         self._batches = self._draws = 0  # digests, since the stages last met
         self._meet()
 
+    def follow_fit(self, run: ExitStack) -> None:
+        """What may cut a window short must not leave backwards and logs waiting."""
+        trainer = self._module.trainer
+        loop = trainer.fit_loop.epoch_loop
+        run.enter_context(patched(loop, "run", partial(_then, loop.run, self.flush)))
+        optimization = loop.automatic_optimization
+        run.enter_context(
+            patched(optimization, "run", partial(_then, optimization.run, self._end_batch))
+        )
+        # Ahead of validation's callbacks, which may swap the weights.
+        validate = partial(_after, self.flush, loop.val_loop.run)
+        run.enter_context(patched(loop.val_loop, "run", validate))
+        for optimizer in trainer.optimizers:
+            zero_grad = partial(_after, self._pipeline.run_waiting_backwards, optimizer.zero_grad)
+            run.enter_context(patched(optimizer, "zero_grad", zero_grad))
+
     def start_batch(self, batch: object) -> None:
         leaves = list(trees.leaves(batch, COMPARED, trees.records))
         self._batches = digest_of(None, [self._batches, *leaves])
@@ -47,8 +65,9 @@ class PipelinedSteps:
         results = internals.training_results.get(trainer)
         log = results.log
 
-        def log_later(*args: Any, **kwargs: Any) -> None:
-            self._logged.append((results.batch, partial(log, *args, **kwargs)))
+        def log_later(hook: str, name: str, value: object, **kwargs: Any) -> None:
+            self._pipeline.note_logged(name, value)
+            self._logged.append((results.batch, partial(log, hook, name, value, **kwargs)))
 
         with patched(results, "log", log_later):
             output = self._pipeline.forward(step, _loss_in, trainer.fit_loop.total_batch_idx)
@@ -75,9 +94,19 @@ class PipelinedSteps:
         self.exchange.settle()
 
     def flush(self) -> None:
-        if self._pipeline.in_window:
-            self._pipeline.flush()
-            self._after_settling()
+        if not self._pipeline.in_window:
+            return
+        trainer, has_logged = self._module.trainer, bool(self._logged)
+        self._pipeline.flush()
+        self._after_settling()
+        if has_logged:  # too late for their batches' ends, where Lightning reads them
+            with patched(trainer.state, "stage", RunningStage.TRAINING):
+                internals.end_logged_batch(trainer)
+
+    def _end_batch(self) -> None:
+        """Weight averaging's last epoch has steps without a backward."""
+        if self._pipeline.in_window and not internals.is_accumulating(self._module.trainer):
+            self.advance()
 
     def _after_settling(self) -> None:
         self._meet()
@@ -108,12 +137,23 @@ class PipelinedSteps:
             raise ShardingError(
                 "The stages of a pipeline drew different random numbers within an accumulation"
                 " window. Inside a block, draw from torch and not from random or NumPy. In hooks,"
-                " draw alike on every rank, or from a generator of your own."
+                " draw alike on every rank, or from a generator that the step does not use."
             )
         self._batches = self._draws = 0
         of_torch, others = states[0] or state  # a dry run's one rank hears only itself
         world.set_random_state(of_torch)
         generators.set_states(generators.BESIDE_TORCH, others)
+
+
+def _after(first: Callable[[], None], call: Callable[..., Tree], *args: Any, **kwargs: Any) -> Tree:
+    first()
+    return call(*args, **kwargs)
+
+
+def _then(call: Callable[..., Tree], last: Callable[[], None], *args: Any) -> Tree:
+    result = call(*args)
+    last()
+    return result
 
 
 def _loss_in(output: Tree) -> Tree:

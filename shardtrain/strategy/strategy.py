@@ -142,6 +142,8 @@ class ShardedStrategy(MeshStrategy):
         if fitting:
             self.setup_optimizers(trainer)
             signals.attach(run, trainer, exchange)
+            if self._pipelined is not None:
+                self._pipelined.follow_fit(run)
         self.setup_precision_plugin()
         run.enter_context(self._checkpointer.run(trainer))
         model_checkpoint.redirect(
@@ -264,7 +266,6 @@ class ShardedStrategy(MeshStrategy):
 
     @override
     def on_train_end(self) -> None:
-        self._flush_pipeline()
         self._checkpointer.end_training()
         self.engine.end_training()
 
@@ -279,7 +280,6 @@ class ShardedStrategy(MeshStrategy):
         return super().lightning_module_state_dict()
 
     def _start_evaluation(self) -> None:
-        self._flush_pipeline()
         self.world.begin_step("starting to evaluate")
         self.engine.share_buffers()
         if self.config.options.broadcast_buffers:

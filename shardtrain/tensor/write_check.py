@@ -27,7 +27,7 @@ def note(world: World, name: str, values: Tensor) -> None:
     if world.mesh.size() == 1 or not values.numel() or _torch.is_faking():
         return
     if not initialisers.running.count:  # whose random draws need not agree
-        new = world.each(_fingerprint, values.detach(), world.device)
+        new = world.each(fingerprint, values.detach(), world.device)
         prints = _unchecked.setdefault(world, {})
         prints[name] = prints[name] + new if name in prints else new
 
@@ -46,7 +46,7 @@ def check(world: World) -> None:
     first, *others = world.gather_objects(own, tag)
     for rank, theirs in enumerate(others, 1):
         for name, one, other in zip(names, first, theirs, strict=True):
-            if any(abs(a - b) > _TOLERANCE * one[0] for a, b in zip(one, other, strict=True)):
+            if not agree(one, other):
                 raise OutOfStepError(
                     f"Ranks 0 and {rank} wrote different values into {name}, or into a tensor"
                     " made from it. It is sharded, so it now holds a mixture. Write the same"
@@ -55,7 +55,12 @@ def check(world: World) -> None:
                 )
 
 
-def _fingerprint(at: object, values: Tensor, device: torch.device) -> Tensor:
+def agree(one: list[float], other: list[float]) -> bool:
+    """Whether two fingerprints are of the same values."""
+    return not any(abs(a - b) > _TOLERANCE * one[0] for a, b in zip(one, other, strict=True))
+
+
+def fingerprint(at: object, values: Tensor, device: torch.device) -> Tensor:
     """The values' size, and their sum under weights that make their order matter."""
     flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
     flat = flat if flat.is_floating_point() else flat.float()

@@ -102,21 +102,21 @@ def test_each_stages_predicted_peak_is_that_of_real_ranks(ranks, schedule):
     assert list(found["peak_bytes_by_stage"].values()) == pytest.approx(peaks, rel=0.03)
 
 
-class Remembering(models.Block):
-    """Leaves a number where only its own stage can see it."""
+class Counting(models.Block):
+    """Passes a number to the next block in a way that no stage can see."""
 
-    scale = 1.0
+    calls = 0
 
     def forward(self, x):
-        self.scale = 1 + x.detach().abs().mean().item()
-        return super().forward(x)
+        Counting.calls = 1 + self.calls % 3
+        return super().forward(x) * self.calls
 
 
 def judged(faulty):
     def make_module():
         if faulty:
-            net = models.Stack(Remembering)
-            return Task(net, lambda net, x: models.squared(net, x) * net.blocks[0].scale)
+            Counting.calls = 0
+            return Task(models.Stack(Counting), models.squared)
         return Task(models.gpt2(), models.labelled_loss, torch.optim.AdamW)
 
     config, stage = load_config(TWO), Stage("numerics")

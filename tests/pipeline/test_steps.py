@@ -1,6 +1,7 @@
 """Whatever a step does between its blocks is exact, or is refused by name."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +47,19 @@ def a_weight_that_is_used_at_both_ends(module, x):
     return (module(x) @ module.first.weight[:3] * module.first.bias).square().mean()
 
 
+def a_write_through_a_view(module, x):
+    x = side = module.first(x)
+    for block in module.blocks:
+        x = block(x)
+    (x := 2 * x)[:, :2].add_(side[:, :2] * 3)
+    return module.head(x).square().mean()
+
+
+def a_hook_on_an_activation(module, x):
+    (output := module(x)).register_hook(lambda gradient: gradient.clamp(-0.01, 0.05))
+    return output.square().mean()
+
+
 def two_calls(module, x):
     return (module(x) - module(x.flip(0))).square().mean() + squared(module, x)
 
@@ -85,11 +99,22 @@ EXACT = [
     *(a_skip_across_stages, a_sum_in_place, a_penalty_on_all_weights, its_own_prediction_fed_back),
     *(two_calls, a_branch_and_a_mask, noise_in_inputs_and_targets, a_first_stage_without_gradients),
     *(a_running_mean, a_weight_that_is_used_at_both_ends),
+    *(a_write_through_a_view, a_hook_on_an_activation),
 ]
 
 
+class Averaging(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(6))
+
+    def forward(self, x):
+        self.average.data.lerp_(x.detach().mean(0), 0.5)
+        return super().forward(x)
+
+
 def with_state(step):
-    module = Stepping(step, last=0.0)
+    module = Stepping(step, Averaging, last=0.0)
     module.register_buffer("mean", torch.zeros(3))
     return module
 
@@ -99,6 +124,7 @@ def equals_ddp(step):
     assert_equals_ddp(partial(with_state, step), vectors, stages, **WINDOWS)
 
 
+@pytest.mark.ranks("gloo")
 @pytest.mark.parametrize("step", EXACT, ids=lambda step: step.__name__)
 def test_a_step_ends_on_ddps_weights(ranks, step):
     ranks(3, equals_ddp, step)
@@ -168,6 +194,22 @@ class Conditioned(Block):
         return super().forward(x) * self.condition
 
 
+class Measuring(Block):
+    def __init__(self):
+        super().__init__()
+        self.size, self.number = torch.ones(()), 1.0
+
+    def forward(self, x):
+        self.size, self.number = x.detach().abs().mean(), 1 + x.abs().mean().item()
+        return super().forward(x)
+
+
+class Sharing(Block):
+    def forward(self, x, context=None):
+        shared = self.shared if context is None else vars(context)
+        return super().forward(x) + shared.setdefault("first", self.norm(x))
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: 2 * x)
     backward = staticmethod(lambda ctx, gradient: 5 * gradient)
@@ -195,6 +237,33 @@ def overwritten(module, x):
 def conditioned(module, x):
     module.blocks[3].condition = module.head(module.first(x)).mean()
     return squared(module, x)
+
+
+def measured(name, module, x):
+    return squared(module, x) * sum(getattr(block, name) for block in module.blocks)
+
+
+def through_an_argument(module, x):
+    context = SimpleNamespace()
+    for block in module.blocks:
+        x = block(x, context)
+    return x.mean()
+
+
+def through_an_attribute(module, x):
+    shared = {}
+    for block in module.blocks:
+        block.shared = shared
+    return squared(module, x)
+
+
+def with_its_own_generator(module, x):
+    return torch.normal(module(x), generator=torch.Generator()).mean()
+
+
+def logged_in_a_block(module, x):
+    with module.blocks[3].up.register_forward_pre_hook(lambda _, x: module.log("x", x[0].mean())):
+        return squared(module, x)
 
 
 def backwards(module, x):
@@ -246,6 +315,12 @@ REFUSED = {
     "appended": (appended, Appending, "blocks.0 changes a list"),
     "overwritten": (overwritten, Overwriting, "an input of blocks.0, which is used again"),
     "conditioned": (conditioned, Conditioned, "through a module's attribute"),
+    "a detached tensor": (partial(measured, "size"), Measuring, "the inputs of the result of mul"),
+    "a number": (partial(measured, "number"), Measuring, "the inputs of the result of mul"),
+    "an argument": (through_an_argument, Sharing, "SimpleNamespace that blocks.2 has too"),
+    "an attribute": (through_an_attribute, Sharing, "dict that blocks.2 has too"),
+    "a generator": (with_its_own_generator, Block, "a generator of its own"),
+    "logged": (logged_in_a_block, Block, "x is logged inside a block"),
     "backwards": (backwards, Block, "needs the output of blocks.3 from stage 1"),
     "checkpointed": (partial(checkpointed, False), Block, "sharding.activation_checkpointing"),
     "reentrant": (partial(checkpointed, True), Block, "sharding.activation_checkpointing"),
@@ -270,7 +345,7 @@ def error_of(name):
 @pytest.mark.ranks("gloo")
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_stages_cannot_follow_is_refused_on_every_rank(ranks, name):
-    for error in ranks.alone(2, error_of, name):
+    for error in ranks(2, error_of, name):
         assert REFUSED[name][2] in error
 
 

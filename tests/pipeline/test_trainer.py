@@ -92,6 +92,76 @@ def test_every_rank_sees_the_true_values_with_validation_inside_a_window(ranks, 
     ranks(size, sees_what_ddp_sees)
 
 
+class Interrupting(pl.Callback):
+    """Swaps the weights for a validation within a window, and stops within the next."""
+
+    def on_validation_start(self, trainer, module):
+        for parameter in module.parameters():
+            parameter.data.neg_()
+
+    on_validation_end = on_validation_start
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        trainer.should_stop = batch_idx == 4
+
+
+class Clearing(Logging):
+    """Lightning clears the gradients of such a step within the window."""
+
+    def training_step(self, dataloader_iter):
+        batch, *_ = next(dataloader_iter)
+        loss = squared(self, batch.to(self.device))
+        self.log("loss", loss, on_epoch=True, batch_size=4)
+        return loss
+
+    on_train_batch_end = on_train_epoch_end = lambda *_: None
+
+
+def interrupted(kind, callbacks, **arguments):
+    def outcome(strategy):
+        torch.manual_seed(0)
+        module, data = kind(), partial(batches, vectors, data_rank=0)
+        trainer = quiet_trainer(
+            strategy, accumulate_grad_batches=3, callbacks=callbacks(), **arguments
+        )
+        trainer.fit(module, data(7), data(1) if kind is Logging else None)
+        return full_state_dict(module), dict(trainer.callback_metrics)
+
+    torch.testing.assert_close(outcome(TWO), outcome(DDPStrategy()), rtol=1e-4, atol=1e-5)
+
+
+def cut_short():
+    interrupted(Logging, lambda: [Interrupting()], val_check_interval=2)
+    interrupted(Clearing, list)
+
+
+@pytest.mark.ranks("gloo")
+def test_a_window_that_is_cut_short_leaves_nothing_waiting(ranks):
+    ranks(2, cut_short)
+
+
+class Clamping(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        module.first.weight.data.clamp_(-0.1, 0.1)
+
+
+class Hooking(pl.Callback):
+    def on_train_start(self, trainer, module):
+        module.net.lm_head.weight.register_hook(torch.sign)
+
+
+def refusals():
+    with pytest.raises(ShardingError, match=r"first\.weight was written while a backward"):
+        train(partial(Stepping, squared), vectors, TWO, tensor=2, callbacks=[Clamping()], **WINDOWS)
+    with pytest.raises(ShardingError, match="tied across pipeline stages"):
+        train(models.CASES["gpt2"].module, tokens, TWO, tensor=2, callbacks=[Hooking()])
+
+
+@pytest.mark.ranks("gloo")
+def test_callbacks_that_would_miss_a_waiting_backward_or_half_a_gradient_are_refused(ranks):
+    ranks.alone(2, refusals)
+
+
 class Peeking(pl.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if not trainer.is_global_zero:

@@ -6,24 +6,44 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtrain import _torch, trees
 from shardtrain.parallel.pipeline.forms import Form
 from shardtrain.parallel.pipeline.tracing import Trace
+from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
+
+_OF_ANY_MODULE = set(vars(nn.Module()))
 
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, Tensor) and not callable(value)
 
 
+def is_cache(value: object) -> bool:
+    """Of keys and values, as in transformers: each layer reads only what it has left there."""
+    return hasattr(value, "get_seq_length")
+
+
+def held_by(block: nn.Module) -> list[object]:
+    """The objects among its modules' attributes, in which it could pass something to another."""
+    tables = map(vars, block.modules())
+    values = [table[key] for table in tables for key in table.keys() - _OF_ANY_MODULE]
+    found = [v for v in values if isinstance(v, list | dict) or is_stateful(v)]
+    return list({id(v): v for v in (*found, *trees.leaves(values, nn.Module))}.values())
+
+
 def contents(value: object) -> list[tuple[Tensor, int]]:
     """Its tensors at any depth, each with its version."""
     seen: dict[int, Tree] = {}
-    trees.snapshot(value, is_stateful, seen)
+    if isinstance(value, nn.Module):  # only its own attributes
+        seen.update(enumerate(vars(value).values()))
+    else:
+        trees.snapshot(value, is_stateful, seen)
+    tensors = [t for t in seen.values() if isinstance(t, Tensor) and not isinstance(t, Sharded)]
     with _torch.without_function_handlers():
-        return [(t, _torch.version_of(t)) for t in seen.values() if isinstance(t, Tensor)]
+        return [(tensor, _torch.version_of(tensor)) for tensor in tensors]
 
 
 def has_changed(value: object, before: list[tuple[Tensor, int]]) -> bool:

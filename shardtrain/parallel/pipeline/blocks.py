@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -84,11 +84,17 @@ class Block:
     def __init__(self, name: str, module: nn.Module, stage: int, call: Function) -> None:
         self._name, self._module, self._stage, self._call = name, module, stage, call
         self._outlines: dict[Hashable, Outlines] = {}
-        self._changed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._caches: WeakIdKeyDictionary = WeakIdKeyDictionary()  # that it has filled
 
     def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:
         # Ranks that wait for another stage could not serve a unit that they have skipped.
         trace.world.agree(CallingBlock(f"calling {self._name}"))
+        reach = (
+            [*_objects_in(args, kwargs), *arguments.held_by(self._module)] if trace.changed else []
+        )
+        for value in reach:
+            if (change := trace.changed.get(id(value))) and change[2] != self._stage:
+                _refuse_passing_on(change[1], value, self._name)
         hooks = list(self._users_hooks())
         with _torch.without_function_handlers():
             trainable = tuple(parameter.requires_grad for parameter in self._module.parameters())
@@ -96,7 +102,7 @@ class Block:
         kind = forms.signature((args, kwargs), shapes=False), forms.modes(trace.world.device)
         key = kind, self._module.training, trainable, tuple(hook[:2] for hook in hooks)
         outlines = self._outlines.setdefault(key, Outlines())
-        known, run = outlines.get(shapes), partial(self._run, hooks, stance)
+        known, run = outlines.get(shapes), partial(self._run, trace, hooks, stance)
         call = Call(f"the output of {self._name}", self._stage, run, [], known)
         # Training cannot wait for each block, and has no use for a cache.
         objects = [] if torch.is_grad_enabled() else _objects_in(args, kwargs)
@@ -116,7 +122,13 @@ class Block:
                     yield _Hook(name, module, key, hook)
 
     def _run(
-        self, hooks: list[_Hook], stance: Callable[[], Any], /, *args: Any, **kwargs: Any
+        self,
+        trace: Trace,
+        hooks: list[_Hook],
+        stance: Callable[[], Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tree:
         fired: list[tuple[int, Tree, Tree]] = []
         versions: list[tuple[_Hook, Tensor, int]] = []
@@ -126,7 +138,7 @@ class Block:
             fired.append(event)
             versions.extend((hooks[number], t, _torch.version_of(t)) for t in tensors_in(event[2]))
 
-        with self._watching_arguments(args, kwargs), stance():
+        with self._watching(trace, args, kwargs), stance():
             for number, hook in enumerate(hooks):
                 hook.module._forward_hooks[hook.key] = partial(note, number)
             try:
@@ -148,22 +160,29 @@ class Block:
         return output, fired
 
     @contextmanager
-    def _watching_arguments(self, args: Args, kwargs: Kwargs) -> Iterator[None]:
-        """What a block leaves in an argument while training stays on its stage."""
+    def _watching(self, trace: Trace, args: Args, kwargs: Kwargs) -> Iterator[None]:
+        """What a block leaves in an object stays on its stage, unless that is mirrored."""
         objects = _objects_in(args, kwargs)
-        for reused in (value for value in objects if value in self._changed):
+        for reused in (
+            value for value in filter(arguments.is_cache, objects) if value in self._caches
+        ):
             raise ShardingError(
                 f"{self._name} gets the same {type(reused).__name__} again, and what it has left"
-                f" there is on pipeline stage {self._stage} alone. Carry a key-value cache"
-                " from call to call only under torch.no_grad()."
+                f" there is on pipeline stage {self._stage} alone. Carry a key-value cache from"
+                " call to call only under torch.no_grad()."
             )
         objects = objects if torch.is_grad_enabled() else []
+        objects += [*arguments.held_by(self._module), *self._module.modules()]
         before = list(map(arguments.contents, objects))
         passed = list(map(id, tensors_in((args, kwargs))))
         yield
         for value, contents in zip(objects, before, strict=True):
-            if arguments.has_changed(value, contents):
-                self._changed[value] = True
+            if not arguments.has_changed(value, contents):
+                continue
+            if arguments.is_cache(value):
+                self._caches[value] = True
+            else:
+                trace.changed[id(value)] = value, self._name, self._stage
         if list(map(id, tensors_in((args, kwargs)))) != passed:
             raise ShardingError(
                 f"{self._name} changes a list or dict among its arguments, which other pipeline"
@@ -186,9 +205,16 @@ def run_hooks(block: str, output: Tree, fired: list[tuple[_Hook, Args, Tree]]) -
     return output
 
 
+def _refuse_passing_on(writer: str, value: object, reader: str) -> NoReturn:
+    raise ShardingError(
+        f"{writer} leaves a tensor in a {type(value).__name__} that {reader} has too, but objects"
+        " do not pass between pipeline stages. Return the tensor, and pass it as an argument."
+    )
+
+
 def _objects_in(args: Args, kwargs: Kwargs) -> list[object]:
     given = (*args, *kwargs.values())
-    return [value for value in given if arguments.is_stateful(value) and not trees.records(value)]
+    return [value for value in given if arguments.is_stateful(value)]
 
 
 def _portable(tree: Tree) -> Tree:

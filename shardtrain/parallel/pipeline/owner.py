@@ -58,12 +58,14 @@ class Pipeline:
         self._module, self._parameters, self._engine = module, parameters, stage
         self._last = plan.mesh.pipeline - 1
         self._ahead = SCHEDULES[plan.schedule](self._last - world.coords[0].pipeline)
-        self._values, self._buffers = Values(world), state.BlockBuffers(module, plan, world)
+        self._values, self._state = Values(world), state.BlockState(module, plan, world)
         self._learnt: dict[Hashable, Tree] = {}
         self._trace: Trace | None = None
         self._stance: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._latest: MicroBatch | None = None  # until its backward is asked for, if ever
         self._waiting: deque[MicroBatch] = deque()
-        self._sends: deque[list[Pending[Tensor]]] = deque()  # by finished micro-batch
+        self._sends: deque[list[Pending[Tensor]]] = deque()  # by micro-batch
+        self._gradient_sends: deque[list[Pending[Tensor]]] = deque()
         self._outputs: list[Tensor] = []
         self._evaluations = count()
         self._until_settled: ExitStack | None = None
@@ -107,21 +109,38 @@ class Pipeline:
                         f"The loss does not depend on pipeline stage {self._last}, the last one."
                         " Choose a sharding.pipeline.split under which it does."
                     )
-                batch.needed = value.needs
+                batch.needed = value.all_needs
         for number, sent in batch.sent.items():
             batch.sent[number] = self._engine.before_backward(sent)
         self._outputs += [t for t in tensors_in(output) if t.numel() <= _WORTH_KEEPING]
-        self._waiting.append(batch)
+        self._latest, batch.versions = batch, [p.shard.version for p in self._parameters]
+        self._sends.append(batch.sends)
         return output
 
     def set_loss(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
         """For the last `forward`. `backward` is called on the last stage alone, perhaps later."""
+        batch, self._latest = self._latest, None
+        assert batch is not None
         if self.world.coords[0].pipeline == self._last:
-            self._waiting[-1].from_loss = partial(backward, self._engine.before_backward(loss))
+            batch.from_loss = partial(backward, self._engine.before_backward(loss))
+        self._waiting.append(batch)
+
+    def note_logged(self, name: str, value: object) -> None:
+        assert self._trace is not None
+        if self._trace.is_paused:
+            raise ShardingError(
+                f"{name} is logged inside a block, which only one pipeline stage runs. Return the"
+                " value from the block, or take it with a forward hook."
+            )
+        if isinstance(value, Tensor) and self._values.of(value) is None:
+            self._values.agreement.note_logged(name, value)
 
     def advance(self) -> None:
         """Run the backwards that the schedule puts before the next forward."""
         self._run_backwards(self._ahead)
+
+    def run_waiting_backwards(self) -> None:
+        self._run_backwards(0)
 
     def flush(self) -> None:
         self._run_backwards(0)
@@ -140,11 +159,11 @@ class Pipeline:
 
     def forget(self) -> None:
         """After a run, which may have failed."""
-        for held in (self._waiting, self._sends, self._outputs):
+        for held in (self._waiting, self._sends, self._gradient_sends, self._outputs):
             held.clear()
         self._values.forget()
         self._reshard()
-        self.in_window = False
+        self._latest, self.in_window = None, False
 
     def _run_backwards(self, left: float) -> None:
         with self.world.within_stage(), self._engine.deferring():
@@ -153,14 +172,16 @@ class Pipeline:
 
     def _run_oldest(self) -> None:
         batch = self._waiting.popleft()
-        self._sends.append([*batch.sends, *batch.backward()])
+        for parameter, version in zip(self._parameters, batch.versions, strict=True):
+            if parameter.shard.version != version:
+                raise ShardingError(
+                    f"{parameter.shard.name} was written while a backward of the pipeline still"
+                    " needed it. Write weights only after an optimizer step."
+                )
+        self._gradient_sends.append(batch.backward())
         # A neighbour has taken these by now, or needs nothing more of this stage before it does.
-        self._finish_sends(self._last + 1)
-
-    def _finish_sends(self, left: int) -> None:
-        while len(self._sends) > left:
-            for send in self._sends.popleft():
-                send.wait()
+        _finish(self._sends, len(self._waiting) + self._last + 1)
+        _finish(self._gradient_sends, self._last + 1)
 
     def _reshard(self) -> None:
         held, self._until_settled = self._until_settled, None
@@ -169,14 +190,16 @@ class Pipeline:
 
     def _settle(self) -> None:
         self._reshard()
-        self._finish_sends(0)
+        self._latest = None
+        _finish(self._sends, 0)
+        _finish(self._gradient_sends, 0)
         self._values.settle()
         self._outputs.clear()
-        self._buffers.share()
+        self._state.share()
 
     @contextmanager
     def _tracing(self, seed: int, *, backward_follows: bool) -> Iterator[Trace]:
-        trace = Trace(self.world, self._values, self._buffers.by_id(), self._learnt, seed)
+        trace = Trace(self.world, self._values, self._state.buffers_by_id(), self._learnt, seed)
         with (
             self.world.within_stage(),
             self._engine.step(backward_follows=backward_follows),
@@ -193,7 +216,7 @@ class Pipeline:
         if self._trace is not None or _torch.in_backward():
             return call(*args, **kwargs)
         self.world.agree("calling a module of a pipeline")
-        if self._waiting or self._sends:
+        if self._until_settled is not None:
             self.flush()
         seed = -next(self._evaluations)
         try:
@@ -223,3 +246,9 @@ class Pipeline:
         with _torch.without_function_mode(trace), patched(trace, "is_paused", True):
             output, fired = block(trace, self._stance, args, kwargs)
         return run_hooks(name, output, fired)
+
+
+def _finish(sends: deque[list[Pending[Tensor]]], left: int) -> None:
+    while len(sends) > left:
+        for send in sends.popleft():
+            send.wait()

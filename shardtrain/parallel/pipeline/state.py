@@ -5,15 +5,25 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from shardtrain import _torch
 from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import Plan
+from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
+
+_SMALL = 2**16  # elements
 
 
 def begin_window(parameters: Sequence[Sharded], world: World) -> None:
     """A tied weight's gradient that nobody has cleared must count once in the next sum."""
     for parameter in parameters:
+        if len(parameter.shard.layout.stages) > 1 and (
+            parameter.has_hooks or parameter.hooks_after_reduce
+        ):
+            raise ShardingError(
+                f"{parameter.shard.name} is tied across pipeline stages, so its gradient hooks"
+                " would see only a part of the gradient. Use on_before_optimizer_step instead."
+            )
         gradient = parameter.sharded_grad
         if gradient is not None and world.coords[0].pipeline in parameter.shard.layout.stages[1:]:
             gradient.shard.local.zero_()
@@ -54,8 +64,9 @@ def adopt_first_stages(module: nn.Module, world: World) -> None:
                 buffer.data.copy_(world.broadcast(first, "pipeline", tag).wait())
 
 
-class BlockBuffers:
-    """Owns the record of which buffers of this stage's blocks the other stages have up to date."""
+class BlockState:
+    """Owns the record of what the other stages know of this stage's blocks: their buffers, and the
+    numbers and small tensors among their attributes."""
 
     def __init__(self, module: nn.Module, plan: Plan, world: World) -> None:
         self._world, self._stage = world, world.coords[0].pipeline
@@ -64,33 +75,45 @@ class BlockBuffers:
             for name, inner in module.get_submodule(block).named_modules(prefix=block):
                 self._owners.setdefault(inner, (name, stage))
         self._by_name = {name: inner for inner, (name, _) in self._owners.items()}
-        self._shared: dict[str, list[tuple[int, int]]] = {}
+        self._own = {n: inner for inner, (n, stage) in self._owners.items() if stage == self._stage}
+        self._known = {(name, k): v for name, m in self._own.items() for k, v in _numbers_of(m)}
 
-    def by_id(self) -> dict[int, tuple[str, int]]:
+    def buffers_by_id(self) -> dict[int, tuple[str, int]]:
         return {
             id(buffer): (f"{name}.{key}", stage)
             for owner, (name, stage) in self._owners.items()
-            for key, buffer in _buffers_of(owner)
+            for key, buffer in owner._buffers.items()
+            if type(buffer) is Tensor
         }
 
+    @torch.no_grad()
     def share(self) -> None:
-        """All of a module's if one has changed, as BatchNorm's statistics count no versions."""
-        if not any(owner._buffers for owner in self._owners):
-            return
-        changed = {}
-        for owner, (name, stage) in self._owners.items():
-            buffers = dict(_buffers_of(owner)) if stage == self._stage else {}
-            versions = [(id(buffer), _torch.version_of(buffer)) for buffer in buffers.values()]
-            if buffers and versions != self._shared.get(name):
-                self._shared[name] = versions
-                changed[name] = {key: buffer.detach().cpu() for key, buffer in buffers.items()}
-        everyones = self._world.gather_objects(changed, "sharing blocks' buffers", "pipeline")
+        everyones = self._world.gather_objects(self._changes(), "sharing blocks' state", "pipeline")
         for theirs in (*everyones[: self._stage], *everyones[self._stage + 1 :]):
-            for name, buffers in theirs.items():
-                for key, buffer in buffers.items():
-                    with torch.inference_mode(False):
-                        self._by_name[name]._buffers[key] = buffer.to(self._world.device, copy=True)
+            for (name, key), value in theirs.items():
+                with torch.inference_mode(False):
+                    is_tensor = isinstance(value, Tensor)
+                    value = value.to(self._world.device, copy=True) if is_tensor else value
+                setattr(self._by_name[name], key, value)
+
+    def _changes(self) -> dict[tuple[str, str], object]:
+        """Neither BatchNorm nor a write through `.data` counts a version, so look at the values."""
+        changes: dict[tuple[str, str], object] = {}
+        for name, module in self._own.items():
+            for key, number in _numbers_of(module):
+                if self._known.get((name, key)) != number:
+                    changes[name, key] = self._known[name, key] = number
+            for key, tensor in (*module._buffers.items(), *vars(module).items()):
+                if type(tensor) is not Tensor or tensor.layout != torch.strided:
+                    continue
+                if tensor.numel() <= _SMALL:
+                    changes[name, key] = tensor.detach().to("cpu", copy=True)
+                elif key in module._buffers:
+                    found = write_check.fingerprint(None, tensor, tensor.device).tolist()
+                    if self._known.get((name, key)) != found:
+                        self._known[name, key], changes[name, key] = found, tensor.detach().cpu()
+        return changes
 
 
-def _buffers_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return ((key, buffer) for key, buffer in module._buffers.items() if type(buffer) is Tensor)
+def _numbers_of(module: nn.Module) -> Iterator[tuple[str, object]]:
+    return ((key, value) for key, value in vars(module).items() if type(value) in (int, float))

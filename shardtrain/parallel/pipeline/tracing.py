@@ -6,6 +6,7 @@ operations, so each knows by itself what to send and what to receive.
 """
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain import _torch, trees
@@ -75,6 +77,8 @@ class Trace(TorchFunctionMode):
         self._copies: WeakKeyDictionary[Value, _Copies] = WeakKeyDictionary()
         self._resident: dict[tuple[int, int], tuple[Tensor, Value]] = {}  # weights and buffers
         self._overwritten: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._noted: WeakIdKeyDictionary = WeakIdKeyDictionary()  # with their versions
+        self.changed: dict[int, tuple[object, str, int]] = {}  # by id: object, block and stage
         common = world.random_state()
         world.reseed(lambda at: hash((seed, at.pipeline, *common[0][:64].tolist())) % 2**63)
         self._own_stream = world.random_state()
@@ -199,6 +203,7 @@ class Trace(TorchFunctionMode):
         values = [self.value_of(tensor, call.stage, call.what) for tensor in given]
         for n in call.written:
             _check_writable(given[n], values[n], call)
+        self._note_common_inputs(call, (args, kwargs), given, values)
         brought = [self._bring(*pair, call) for pair in zip(given, values, strict=True)]
         needs: Needs = frozenset().union(*(own for _, own in brought))
         result = found = None
@@ -220,7 +225,9 @@ class Trace(TorchFunctionMode):
                 become(given[n], own)
             earlier = values[n]
             value = self._new_value(form.bare, call, needs, values)
-            value.has_aliases = earlier is not None and earlier.has_aliases
+            if earlier is not None:
+                value.has_aliases, value.added = earlier.has_aliases, earlier.added
+                value.added |= value.needs
             self.values.add(given[n], value)
         if call.written:
             self._copies.clear()  # of its aliases too
@@ -239,8 +246,24 @@ class Trace(TorchFunctionMode):
         expected = forms.forms_in(call.outline[0])
         return trees.mapped(result, Tensor, lambda _: tensor_for(next(expected)), trees.records)
 
+    def _note_common_inputs(
+        self, call: Call, arguments: Tree, given: list[Tensor], values: list[Value | None]
+    ) -> None:
+        for _ in trees.leaves(arguments, torch.Generator):
+            raise ShardingError(
+                f"For {call.what}, the step draws from a generator of its own, which would advance"
+                f" on pipeline stage {call.stage} alone. Draw from torch's default generator."
+            )
+        common = [tensor for tensor, value in zip(given, values, strict=True) if value is None]
+        unseen = [tensor for tensor in common if self._noted.get(tensor) != _version(tensor)]
+        for tensor in unseen:
+            self._noted[tensor] = _version(tensor)
+        self.values.agreement.note(f"the inputs of {call.what}", forms.signature(arguments), unseen)
+
     def ask(self, call: Call, arguments: tuple[Args, Kwargs], found: Tree) -> Tree:
         """For the outline that the call's stage has `found`. All stages wait."""
+        if found is not None and isinstance(found[0], RemovableHandle):  # it holds the hook
+            found = RemovableHandle(OrderedDict()), found[1]
         return self.world.broadcast_object(
             found, f"waiting for {call.what}", call.stage, "pipeline"
         )
@@ -254,6 +277,7 @@ class Trace(TorchFunctionMode):
             value.is_borrowed = base is None or base.is_borrowed or base.stage != call.stage
             if base is not None:
                 base.has_aliases = True
+                value.added = value.added if value.is_borrowed else base.added
         return value
 
     def _bring(
@@ -273,8 +297,8 @@ class Trace(TorchFunctionMode):
             tag = f"fetching {value.what}"
             return self.values.share(tensor, value.form, value.stage, tag), frozenset()
         if value.stage == call.stage:
-            return tensor, value.needs
-        copies = self._copies.setdefault(value, _Copies({value.stage: value.needs}, None))
+            return tensor, value.all_needs
+        copies = self._copies.setdefault(value, _Copies({value.stage: value.all_needs}, None))
         for source in range(max(copies.needs), call.stage):
             own = tensor if self._stage == value.stage else copies.local
             arrived, number = self.batch.transfer(own, value.form, source, value.what)

@@ -24,6 +24,7 @@ class MicroBatch:
         self.needed: frozenset[int] = frozenset()
         self.sent: dict[int, Tensor] = {}
         self.sends: list[Pending[Tensor]] = []
+        self.versions: list[int] = []  # of the weights, after the forward
         self.from_loss: Callable[[], object] | None = None  # the last stage's backward
         self._world, self._stage = world, world.coords[0].pipeline
         self._received: dict[int, tuple[str, Form]] = {}

@@ -1,7 +1,7 @@
 """Which stage has each tensor that depends on a weight."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import cast
@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain import trees
 from shardtrain.comm.world import World
+from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Form, Predictor, tensors_in, written_by
 from shardtrain.parallel.pipeline.placeholder import Placeholder, become
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
@@ -27,8 +28,13 @@ class Value:
     form: Form
     number: int = -1
     needs: frozenset[int] = frozenset()  # the transfers that its gradient goes back through
+    added: set[int] = field(default_factory=set)  # to them by writes; all its aliases share this
     has_aliases: bool = False
     is_borrowed: bool = False  # a write to it would have to reach something that it cannot
+
+    @property
+    def all_needs(self) -> frozenset[int]:
+        return self.needs | self.added
 
 
 class Values:
@@ -39,7 +45,7 @@ class Values:
     """
 
     def __init__(self, world: World) -> None:
-        self.predictor = Predictor(world.device)
+        self.predictor, self.agreement = Predictor(world.device), Agreement(world)
         self.is_tracing = False
         self._world, self._stage = world, world.coords[0].pipeline
         self._of: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -64,6 +70,7 @@ class Values:
             return unpacked(self._world.broadcast(data, "pipeline", tag, stage).wait(), form)
 
     def settle(self) -> None:
+        self.agreement.check()
         self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
         for reference, compute in self._postponed:
             is_known = not any(isinstance(t, Placeholder) for t in tensors_in(compute.args))
@@ -84,6 +91,7 @@ class Values:
                     become(tensor, shared)
 
     def forget(self) -> None:
+        self.agreement.forget()
         self._of.clear()
         self._postponed.clear()
 

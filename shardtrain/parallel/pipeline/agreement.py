@@ -1,0 +1,63 @@
+"""Checks the claim on which a pipeline rests: what all stages compute for themselves is equal.
+
+It is not, if the step reads something that a block has left behind on its own stage.
+"""
+
+import warnings
+import zlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.comm.world import World
+from shardtrain.errors import ShardingError
+from shardtrain.tensor import write_check
+
+_CAUSE = (
+    "A block may have left something in an attribute, or with a pre-hook or a backward hook, which"
+    " only its own stage sees. Return that from the block, or keep it in a buffer."
+)
+
+
+class Agreement:
+    """Owns digests of the common inputs of each kind of call, until the stages compare them."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._constants: dict[str, int] = {}
+        self._prints: dict[str, Tensor] = {}
+
+    def note(self, what: str, constants: object, tensors: Iterable[Tensor]) -> None:
+        self._constants[what] = zlib.crc32(repr(constants).encode(), self._constants.get(what, 0))
+        with torch.no_grad(), _torch.without_function_handlers():
+            for tensor in tensors:
+                if tensor.numel() and tensor.layout == torch.strided:
+                    # A mask's minus infinity would drown all else.
+                    tame = tensor.clamp(-1e9, 1e9) if tensor.is_floating_point() else tensor
+                    new = write_check.fingerprint(None, tame, self._world.device)
+                    self._prints[what] = self._prints[what] + new if what in self._prints else new
+
+    def note_logged(self, name: str, value: Tensor) -> None:
+        """It may well differ, as a time does, so that is no error."""
+        what = f"the logged {name}"
+        self.note(what, None, [value])
+
+    def check(self) -> None:
+        prints = torch.stack(list(self._prints.values())).tolist() if self._prints else []
+        own = self._constants, dict(zip(self._prints, prints, strict=True))
+        first, *others = self._world.gather_objects(own, "comparing inputs", "pipeline")
+        for stage, (constants, theirs) in enumerate(others, 1):
+            for what in {**first[0], **constants}:
+                one, other = (found.get(what, [0.0, 0.0]) for found in (first[1], theirs))
+                if first[0].get(what) == constants.get(what) and write_check.agree(one, other):
+                    continue
+                words = f"Pipeline stages 0 and {stage} have different values for {what}. {_CAUSE}"
+                if not what.startswith("the logged "):
+                    raise ShardingError(words)
+                warnings.warn(words, stacklevel=2)
+        self.forget()
+
+    def forget(self) -> None:
+        self._constants, self._prints = {}, {}
