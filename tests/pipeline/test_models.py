@@ -13,6 +13,8 @@ from tests.models import Stack, labelled_loss, squared, tokens, vectors
 from tests.pipeline.support import TWO, WINDOWS
 from tests.training import Task, assert_equals_ddp, train, world_of
 
+pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
+
 WIDE = {"initializer_range": 0.2}  # so that clipped gradients still move every weight
 
 
@@ -73,6 +75,7 @@ def test_two_stages(ranks, name):
     ranks(2, equals_ddp, name, TWO, gradient_clip_val=0.5)
 
 
+@pytest.mark.ranks("gloo")
 @pytest.mark.parametrize("name", ["sequential", "t5", "router loss", "hidden states"])
 def test_three_stages_under_each_schedule(ranks, name):
     three = {"mesh": {"pipeline": 3}}

@@ -18,7 +18,6 @@ from tests import models
 from tests.models import labelled_loss, tokens, vectors
 from tests.pipeline.support import TWO, WINDOWS, Stepping, squared
 from tests.pipeline.test_models import GPT2, LLAMA
-from tests.ranks import on_cpu_ranks
 from tests.training import (
     Task,
     assert_equals_ddp,
@@ -28,6 +27,8 @@ from tests.training import (
     quiet_trainer,
     train,
 )
+
+pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
 
 
 class Logging(Stepping):
@@ -219,7 +220,7 @@ def adapts():
     assert_equals_ddp(lora, tokens, TWO, **WINDOWS)
 
 
-@on_cpu_ranks
+@pytest.mark.ranks("gloo")
 def test_lora(ranks):
     ranks(2, adapts)
 
@@ -254,7 +255,7 @@ def generates():
         assert module.net.generate(prompt, use_cache=cache, **options).tolist() == expected
 
 
-@on_cpu_ranks
+@pytest.mark.ranks("gloo")
 def test_generate_works_with_a_cache_and_without(ranks):
     ranks(2, generates)
 
