@@ -82,7 +82,7 @@ def describe(plan: Plan, stage: Stage) -> None:
     sizes = {p.name: prod(p.layout.shape) for p in plan.parameters}
     held = {p.name: sizes[p.name] * p.dtype.itemsize for p in plan.parameters}
     stage.facts |= {
-        "mesh": asdict(plan.mesh),
+        "mesh": plan.mesh.to_dict(),
         "parameters": sum(sizes.values()),
         "trainable_parameters": sum(sizes[p.name] for p in plan.parameters if p.trainable),
         "rows": [mapped(asdict(row), tuple, list) for row in summary.rows(plan)],

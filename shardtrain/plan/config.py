@@ -43,8 +43,8 @@ class ShardingConfig:
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
         if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
-            axes = str(Mesh(**sizes)).split(" x ")
-            shown = " x ".join(axis for axis in axes if not axis.endswith(f" {REST}"))
+            axes = Mesh(**sizes).to_dict().items()
+            shown = " x ".join(f"{axis} {size}" for axis, size in axes if size != REST)
             needed = f"a multiple of {fixed}" if has_rest else fixed
             raise ConfigError(
                 f"sharding.mesh: {shown} needs {needed} ranks, but the job has {world_size}. "

@@ -62,9 +62,13 @@ class Mesh(MeshSizes):
         """DDP's: one for each batch of a step, however many ranks compute it."""
         return self.size("data")
 
-    def __str__(self) -> str:
+    def to_dict(self) -> dict[str, int]:
+        """For reports and checkpoints, whose readers may know only the first release's axes."""
         shown = (axis for axis in AXES if axis != "pipeline" or self.pipeline > 1)
-        return " x ".join(f"{axis} {getattr(self, axis)}" for axis in shown)
+        return {axis: getattr(self, axis) for axis in shown}
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {size}" for axis, size in self.to_dict().items())
 
     def coord(self, rank: int) -> MeshCoord:
         indices = {}

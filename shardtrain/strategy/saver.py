@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from functools import partial
 
 from lightning.fabric.plugins import TorchCheckpointIO
@@ -43,7 +42,7 @@ class Saver:
         world = self._ranks.world
 
         def prepare() -> Snapshot:
-            header = {**(notes or {}), "mesh": asdict(world.mesh), "frozen": left_out}
+            header = {**(notes or {}), "mesh": world.mesh.to_dict(), "frozen": left_out}
             if self._ranks.is_global_zero:
                 header["transformers"] = huggingface.describe(module)
             snapshot = take_snapshot(_without(checkpoint, left_out), world, header, own())

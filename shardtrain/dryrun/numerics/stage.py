@@ -1,6 +1,5 @@
 """Gets two runs that can be compared out of the simulator, or says why it cannot."""
 
-from dataclasses import asdict
 from math import prod
 
 from lightning.pytorch.trainer.states import RunningStage
@@ -43,7 +42,7 @@ def check_numerics(
 
 def fit_to_machine(job: AnyJob, limit: int, least_shards: int, stage: Stage) -> AnyJob:
     short = job.shortened(limit, least_shards)
-    stage.facts["mesh"] = asdict(short.mesh)
+    stage.facts["mesh"] = short.mesh.to_dict()
     if short.mesh != job.mesh:
         stage.notes.append(
             f"It ran on {short.mesh.size()} of the {job.mesh.size()} ranks: the data axes were"
