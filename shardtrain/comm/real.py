@@ -124,9 +124,8 @@ class RealWorld(World):
     def _link_stages(self) -> dict[tuple[int, int], dist.ProcessGroup]:
         """By direction and neighbour. NCCL runs a group's sends and receives in order, and a send
         ends only when it is received, so each direction between two stages has its own group."""
-        links = {}
+        links, pipes = {}, self.mesh.groups("pipeline")
         for direction, parity in product((1, -1), range(min(2, self.mesh.pipeline - 1))):
-            pipes = self.mesh.groups("pipeline")
             pairs = tuple(pair for pipe in pipes for pair in list(pairwise(pipe))[parity::2])
             group, _ = dist.new_subgroups_by_enumeration(
                 list(map(list, pairs)), timeout=self._timeout + GROUP_MARGIN

@@ -46,7 +46,9 @@ class BatchSync:
         self._rewound = False
         # Simulated ranks cannot decide apart, and their exchanges cost nothing.
         self._always_meet = len(world.coords) > 1
-        self._adopt(world.broadcast_object(self._state(), "sharing random generators", 0, "tensor"))
+        self._adopt(
+            world.broadcast_object(random_state_of(world), "sharing random generators", 0, "tensor")
+        )
         exchange.participants.append(self)
 
     def start_batch(self, batch: object, *, training: bool) -> None:
@@ -54,7 +56,7 @@ class BatchSync:
         world = self._world
         self._exchange.settle()
         leaves: list[object] = list(trees.leaves(batch, COMPARED, trees.records))
-        own = world.each(digest_of, leaves), self._state()
+        own = world.each(digest_of, leaves), random_state_of(world)
         if self._always_meet or not training:
             self._compare(world.gather_objects(own, "comparing batches", "tensor"))
         elif (shapes := [getattr(leaf, "shape", None) for leaf in leaves]) != self._shapes:
@@ -67,7 +69,7 @@ class BatchSync:
 
     def _start_steadily(self, own: tuple[int, _RandomState]) -> None:
         digest, state = own
-        drew = _digest_of_state(None, state) != _digest_of_state(None, self._common)
+        drew = digest_of_state(None, state) != digest_of_state(None, self._common)
         if found := self._world.gather_if_all_ask(own if drew else None, "tensor"):
             self._compare(found)
             return
@@ -83,11 +85,12 @@ class BatchSync:
         self._adopt(found[0][1])
 
     def counts(self) -> Counts:
-        world, self._common = self._world, self._state()
+        world = self._world
+        self._common = random_state_of(world)
         batches, self._batches = self._batches, 0
         return {
             "batches": world.imbalance(batches),
-            "generators": world.imbalance(world.each(_digest_of_state, self._common)),
+            "generators": world.imbalance(world.each(digest_of_state, self._common)),
             "rewound": self._rewound,
         }
 
@@ -97,18 +100,22 @@ class BatchSync:
         # Ranks that draw apart must meet, or one would be rewound to the same numbers every time.
         self._always_meet |= bool(totals.get("generators") or totals.get("rewound"))
 
-    def _state(self) -> _RandomState:
-        return self._world.random_state(), _OtherGenerators(
-            *generators.states_of(generators.BESIDE_TORCH)
-        )
-
     def _adopt(self, state: _RandomState) -> None:
-        self._common = torch_state, others = state
-        self._world.set_random_state(torch_state)
-        generators.set_states(generators.BESIDE_TORCH, (others.python, others.numpy))
+        self._common = state
+        set_random_state(self._world, state)
 
 
-def _digest_of_state(at: object, state: _RandomState) -> int:
+def random_state_of(world: World) -> _RandomState:
+    return world.random_state(), _OtherGenerators(*generators.states_of(generators.BESIDE_TORCH))
+
+
+def set_random_state(world: World, state: _RandomState) -> None:
+    torch_state, others = state
+    world.set_random_state(torch_state)
+    generators.set_states(generators.BESIDE_TORCH, (others.python, others.numpy))
+
+
+def digest_of_state(at: object, state: _RandomState) -> int:
     torch_state, others = state
     _, keys, *rest = others.numpy
     return digest_of(at, [*torch_state, hash(others.python[1]), others.python[2], keys, rest])

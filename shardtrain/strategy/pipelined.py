@@ -10,13 +10,19 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardtrain import generators, trees
+from shardtrain import trees
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.errors import ConfigError, ShardingError
 from shardtrain.parallel.pipeline.owner import Pipeline
 from shardtrain.patching import patched
 from shardtrain.strategy import internals
-from shardtrain.strategy.batch_sync import COMPARED, digest_of
+from shardtrain.strategy.batch_sync import (
+    COMPARED,
+    digest_of,
+    digest_of_state,
+    random_state_of,
+    set_random_state,
+)
 from shardtrain.trees import Tree
 
 
@@ -71,10 +77,8 @@ class PipelinedSteps:
 
         with patched(results, "log", log_later):
             output = self._pipeline.forward(step, _loss_in, trainer.fit_loop.total_batch_idx)
-        states = map(generators.plain, generators.states_of(generators.BESIDE_TORCH))
-        self._draws = digest_of(
-            None, [self._draws, *self._world.random_state(), *map(_hashed, states)]
-        )
+        draws = digest_of_state(None, random_state_of(self._world))
+        self._draws = digest_of(None, [self._draws, draws])
         return output
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None) -> Tensor:
@@ -110,11 +114,8 @@ class PipelinedSteps:
 
     def _after_settling(self) -> None:
         self._meet()
-        results, logged, self._logged = (
-            internals.training_results.get(self._module.trainer),
-            self._logged,
-            [],
-        )
+        results = internals.training_results.get(self._module.trainer)
+        logged, self._logged = self._logged, []
         for batch, log in logged:
             with patched(results, "batch", batch), patched(results, "batch_size", None):
                 log()
@@ -122,7 +123,7 @@ class PipelinedSteps:
     def _meet(self) -> None:
         """Compare the digests, and go on from the first stage's generators."""
         world = self._world
-        state = world.random_state(), generators.states_of(generators.BESIDE_TORCH)
+        state = random_state_of(world)
         own = self._batches, self._draws, None if world.coords[0].pipeline else state
         batches, draws, states = zip(
             *world.gather_objects(own, "comparing batches", "pipeline"), strict=True
@@ -140,9 +141,7 @@ class PipelinedSteps:
                 " draw alike on every rank, or from a generator that the step does not use."
             )
         self._batches = self._draws = 0
-        of_torch, others = states[0] or state  # a dry run's one rank hears only itself
-        world.set_random_state(of_torch)
-        generators.set_states(generators.BESIDE_TORCH, others)
+        set_random_state(world, states[0] or state)  # a dry run's one rank hears only itself
 
 
 def _after(first: Callable[[], None], call: Callable[..., Tree], *args: Any, **kwargs: Any) -> Tree:
@@ -158,7 +157,3 @@ def _then(call: Callable[..., Tree], last: Callable[[], None], *args: Any) -> Tr
 
 def _loss_in(output: Tree) -> Tree:
     return output.get("loss") if isinstance(output, Mapping) else output
-
-
-def _hashed(state: generators.State) -> int:
-    return hash(tuple(trees.leaves(state, (int, float))))

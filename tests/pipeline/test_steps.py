@@ -1,5 +1,6 @@
 """Whatever a step does between its blocks is exact, or is refused by name."""
 
+import random
 from functools import partial
 from types import SimpleNamespace
 
@@ -347,6 +348,29 @@ def error_of(name):
 def test_what_stages_cannot_follow_is_refused_on_every_rank(ranks, name):
     for error in ranks(2, error_of, name):
         assert REFUSED[name][2] in error
+
+
+def logs_what_a_block_has_stored():
+    def step(module, x):
+        loss = squared(module, x)
+        module.log("size", module.blocks[0].size)
+        return loss
+
+    with pytest.warns(UserWarning, match="different values for the logged size"):
+        train(partial(Stepping, step, Measuring), vectors, TWO, tensor=2, **WINDOWS)
+
+
+def draws_from_python_in_a_block():
+    module = Stepping(squared)
+    module.blocks[0].up.register_forward_pre_hook(lambda *_: random.shuffle([1, 2, 3]))
+    with pytest.raises(ShardingError, match="drew different random numbers"):
+        quiet_trainer(TWO).fit(module, batches(vectors, data_rank=0))
+
+
+@pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("job", [logs_what_a_block_has_stored, draws_from_python_in_a_block])
+def test_stages_that_come_to_differ_say_so(ranks, job):
+    ranks(2, job)
 
 
 def on_its_own_data():

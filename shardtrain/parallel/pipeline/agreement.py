@@ -28,6 +28,7 @@ class Agreement:
         self._world = world
         self._constants: dict[str, int] = {}
         self._prints: dict[str, Tensor] = {}
+        self._only_logged: set[str] = set()
 
     def note(self, what: str, constants: object, tensors: Iterable[Tensor]) -> None:
         self._constants[what] = zlib.crc32(repr(constants).encode(), self._constants.get(what, 0))
@@ -41,23 +42,23 @@ class Agreement:
 
     def note_logged(self, name: str, value: Tensor) -> None:
         """It may well differ, as a time does, so that is no error."""
-        what = f"the logged {name}"
+        self._only_logged.add(what := f"the logged {name}")
         self.note(what, None, [value])
 
     def check(self) -> None:
         prints = torch.stack(list(self._prints.values())).tolist() if self._prints else []
-        own = self._constants, dict(zip(self._prints, prints, strict=True))
+        own = self._constants, dict(zip(self._prints, prints, strict=True)), self._only_logged
         first, *others = self._world.gather_objects(own, "comparing inputs", "pipeline")
-        for stage, (constants, theirs) in enumerate(others, 1):
+        for stage, (constants, theirs, only_logged) in enumerate(others, 1):
             for what in {**first[0], **constants}:
                 one, other = (found.get(what, [0.0, 0.0]) for found in (first[1], theirs))
                 if first[0].get(what) == constants.get(what) and write_check.agree(one, other):
                     continue
                 words = f"Pipeline stages 0 and {stage} have different values for {what}. {_CAUSE}"
-                if not what.startswith("the logged "):
+                if what not in first[2] | only_logged:
                     raise ShardingError(words)
                 warnings.warn(words, stacklevel=2)
         self.forget()
 
     def forget(self) -> None:
-        self._constants, self._prints = {}, {}
+        self._constants, self._prints, self._only_logged = {}, {}, set()

@@ -163,14 +163,13 @@ class Block:
     def _watching(self, trace: Trace, args: Args, kwargs: Kwargs) -> Iterator[None]:
         """What a block leaves in an object stays on its stage, unless that is mirrored."""
         objects = _objects_in(args, kwargs)
-        for reused in (
-            value for value in filter(arguments.is_cache, objects) if value in self._caches
-        ):
-            raise ShardingError(
-                f"{self._name} gets the same {type(reused).__name__} again, and what it has left"
-                f" there is on pipeline stage {self._stage} alone. Carry a key-value cache from"
-                " call to call only under torch.no_grad()."
-            )
+        for reused in filter(arguments.is_cache, objects):
+            if reused in self._caches:
+                raise ShardingError(
+                    f"{self._name} gets the same {type(reused).__name__} again, and what it has"
+                    f" left there is on pipeline stage {self._stage} alone. Carry a key-value cache"
+                    " from call to call only under torch.no_grad()."
+                )
         objects = objects if torch.is_grad_enabled() else []
         objects += [*arguments.held_by(self._module), *self._module.modules()]
         before = list(map(arguments.contents, objects))

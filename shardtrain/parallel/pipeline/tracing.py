@@ -89,7 +89,7 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_paused or func in forms.METADATA:
             return func(*args, **kwargs)
-        given = tensors_in((args, kwargs))
+        self._refuse_overwritten(given := tensors_in((args, kwargs)))
         if (stage := self._stage_for(given)) is None:
             return func(*args, **kwargs)
         name = _name_of(func)
@@ -134,12 +134,15 @@ class Trace(TorchFunctionMode):
                 stacklevel=2,
             )
 
+    def _refuse_overwritten(self, given: list[Tensor]) -> None:
+        for tensor in given:
+            if tensor in self._overwritten:
+                _refuse_write(f"an input of {self._overwritten[tensor]}, which is used again,")
+
     def _stage_for(self, given: list[Tensor]) -> int | None:
         """None if all stages have all of them."""
         stages, bound, holders = [], [], []  # a gradient binds a tensor to its stage and later ones
         for tensor in given:
-            if tensor in self._overwritten:
-                _refuse_write(f"an input of {self._overwritten[tensor]}, which is used again,")
             if (value := self.values.of(tensor)) is not None:
                 stages.append(value.stage)
                 bound += [value.stage] * (value.form.requires_grad and torch.is_grad_enabled())
@@ -197,9 +200,7 @@ class Trace(TorchFunctionMode):
                 " hooks, which pipeline stages cannot repeat. Turn that off, the model's"
                 " gradient_checkpointing too, and use sharding.activation_checkpointing."
             )
-        given = tensors_in((args, kwargs))
-        if any(tensor in self._overwritten for tensor in given):
-            self._stage_for(given)
+        self._refuse_overwritten(given := tensors_in((args, kwargs)))
         values = [self.value_of(tensor, call.stage, call.what) for tensor in given]
         for n in call.written:
             _check_writable(given[n], values[n], call)
