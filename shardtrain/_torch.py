@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.distributed import _local_tensor
 from torch.distributed._local_tensor import LocalTensor as LocalTensor
@@ -87,6 +88,11 @@ def outside_transforms() -> AbstractContextManager[object]:
     if not torch._C._are_functorch_transforms_active():
         return _NOTHING
     return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -265,6 +271,23 @@ def without_function_mode(mode: object) -> AbstractContextManager[object]:
     """Only if it is the innermost."""
     is_innermost = torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if is_innermost else _NOTHING
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Its attributes, buffers and the hooks of its calls."""
+    return [
+        *(vars(module), module._buffers, module._forward_pre_hooks, module._forward_hooks),
+        *(
+            module._forward_pre_hooks_with_kwargs,
+            module._backward_pre_hooks,
+            module._backward_hooks,
+        ),
+    ]
+
+
+def is_plain(tensor: object) -> bool:
+    """An ordinary tensor, on a real rank or on simulated ones."""
+    return type(tensor) is Tensor or type(tensor) is LocalTensor
 
 
 def has_aliases(tensor: Tensor) -> bool:

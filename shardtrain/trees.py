@@ -19,7 +19,7 @@ Path = tuple[Any, ...]
 Kind = type[T] | tuple[type[T], ...]
 Through = Callable[[object], bool] | None
 MAX_DEPTH = 100
-_CONTAINERS = (dict, list, tuple, deque)
+CONTAINERS = (dict, list, tuple, deque)
 
 
 def records(value: object) -> bool:
@@ -30,8 +30,8 @@ def records(value: object) -> bool:
 def leaves(tree: Tree, kind: Kind[T], through: Through = None) -> Iterator[T]:
     if isinstance(tree, kind):
         yield tree
-    elif isinstance(tree, _CONTAINERS) or (through and through(tree)):
-        for _, item in _items(tree):
+    elif isinstance(tree, CONTAINERS) or (through and through(tree)):
+        for _, item in items(tree):
             yield from leaves(item, kind, through)
 
 
@@ -45,11 +45,11 @@ def mapped(
     """With `change` applied to each leaf of this kind. `only` narrows what is entered."""
     if isinstance(tree, kind):
         return change(tree)
-    is_container = isinstance(tree, _CONTAINERS) or (through and through(tree))
+    is_container = isinstance(tree, CONTAINERS) or (through and through(tree))
     if not is_container or (only and not only(tree)):
         return tree
     changes = {}
-    for key, old in _items(tree):
+    for key, old in items(tree):
         if (new := mapped(old, kind, change, through, only)) is not old:
             changes[key] = new
     return replaced(tree, changes) if changes else tree
@@ -57,14 +57,14 @@ def mapped(
 
 def rebuild(tree: Tree, change: Callable[[Tree, Path], Tree], path: Path = ()) -> Tree:
     """Apply `change` to a checkpoint from the top down, entering what it returns as it is."""
-    if (changed := change(tree, path)) is not tree or not isinstance(tree, _CONTAINERS):
+    if (changed := change(tree, path)) is not tree or not isinstance(tree, CONTAINERS):
         return changed
     if len(path) > MAX_DEPTH:
         raise ShardingError(
             f"checkpoint[{path[0]!r}] contains itself, or is nested over {MAX_DEPTH} levels deep."
             " Save something flatter."
         )
-    pairs = ((key, old, rebuild(old, change, (*path, key))) for key, old in _items(tree))
+    pairs = ((key, old, rebuild(old, change, (*path, key))) for key, old in items(tree))
     changes = {key: new for key, old, new in pairs if new is not old}
     return replaced(tree, changes) if changes else tree
 
@@ -81,12 +81,12 @@ def snapshot(tree: Tree, through: Callable[[object], bool], seen: dict[int, Tree
             except TypeError:  # modules, locks, open files
                 return tree
             table = duplicate if type(tree) in (list, dict) else vars(duplicate)
-            for key, item in list(_items(table)) if duplicate is not tree else ():
+            for key, item in list(items(table)) if duplicate is not tree else ():
                 table[key] = snapshot(item, through, seen)
     return seen[id(tree)]
 
 
-def _items(tree: Tree) -> Iterable[tuple[Any, Tree]]:
+def items(tree: Tree) -> Iterable[tuple[Any, Tree]]:
     if isinstance(tree, (list, tuple, deque)):
         return enumerate(tree)
     if isinstance(tree, Mapping):

@@ -109,7 +109,7 @@ def gpt():
 
 def gpt2(**options):
     sizes = {"n_embd": 24, "n_layer": 2, "n_head": 6, "n_positions": 8, "vocab_size": VOCABULARY}
-    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **options))
+    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes | options, bos_token_id=0, eos_token_id=0))
 
 
 SIZES = {
@@ -139,13 +139,13 @@ def llama(**options):
 
 def bert(**options):
     return hf.BertForMaskedLM(
-        hf.BertConfig(**SIZES, vocab_size=VOCABULARY, max_position_embeddings=8, **options)
+        hf.BertConfig(**SIZES | options, vocab_size=VOCABULARY, max_position_embeddings=8)
     )
 
 
-def vit():
+def vit(**options):
     return hf.ViTForImageClassification(
-        hf.ViTConfig(**SIZES, image_size=8, patch_size=4, num_labels=5)
+        hf.ViTConfig(**SIZES | options, image_size=8, patch_size=4, num_labels=5)
     )
 
 

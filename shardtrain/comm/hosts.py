@@ -14,7 +14,7 @@ from shardtrain.comm.links import Links
 from shardtrain.comm.lockstep import Lockstep, Vote
 from shardtrain.comm.tags import Event, Request
 from shardtrain.comm.tree import Channel, LostRank, Terms, Tree
-from shardtrain.comm.watchdog import Watchdog, lost
+from shardtrain.comm.watchdog import PARTED, Watchdog, lost
 from shardtrain.comm.world import World
 from shardtrain.errors import OutOfStepError
 from shardtrain.plan.mesh import Mesh
@@ -112,8 +112,7 @@ class _Voters:
     def fail(self) -> NoReturn:
         ranks = None if self._axis == "world" else self._channel.tree.ranks
         count = self._hosts.locksteps[self._axis].count
-        heading = "Ranks took different paths through the code"
-        self._hosts.watchdog.explain(Finding(heading, None, self._axis, count, ranks))
+        self._hosts.watchdog.explain(Finding(PARTED, None, self._axis, count, ranks))
 
 
 class BackgroundChannel:

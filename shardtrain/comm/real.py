@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from itertools import pairwise, product
+from itertools import chain, pairwise
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -102,7 +102,11 @@ class RealWorld(World):
             if axis in self._groups and not self._on_gloo
         }
         self._connected: set[dist.ProcessGroup] = set()
-        self._to_stages = self._link_stages() if mesh.pipeline > 1 and not self._fake else {}
+        self._to_stages: dict[tuple[int, int], dist.ProcessGroup] = {}  # by direction and neighbour
+        self._is_ring = False
+        for parity in range(0 if self._fake else min(2, mesh.pipeline - 1)):
+            pipes = (list(pairwise(pipe))[parity::2] for pipe in mesh.groups("pipeline"))
+            self._link_stages(tuple(chain.from_iterable(pipes)))
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -121,21 +125,26 @@ class RealWorld(World):
             )
         return self._made[key]
 
-    def _link_stages(self) -> dict[tuple[int, int], dist.ProcessGroup]:
-        """By direction and neighbour. NCCL runs a group's sends and receives in order, and a send
-        ends only when it is received, so each direction between two stages has its own group."""
-        links, pipes = {}, self.mesh.groups("pipeline")
-        for direction, parity in product((1, -1), range(min(2, self.mesh.pipeline - 1))):
-            pairs = tuple(pair for pipe in pipes for pair in list(pairwise(pipe))[parity::2])
+    def _link_stages(self, pairs: tuple[tuple[int, int], ...]) -> None:
+        """NCCL runs a group's sends and receives in order, and a send ends only when it is
+        received. So each direction from one stage to the next has its own group."""
+        later = {rank for _, rank in pairs}
+        for direction in (1, -1):
             group, _ = dist.new_subgroups_by_enumeration(
-                list(map(list, pairs)), timeout=self._timeout + GROUP_MARGIN
+                list(map(sorted, pairs)), timeout=self._timeout + GROUP_MARGIN
             )
             if group is not None:
-                links[direction, -1 if group.rank() else 1] = self._made[pairs, direction] = group
+                neighbour = -1 if self.rank in later else 1
+                self._to_stages[direction, neighbour] = self._made[pairs, direction] = group
                 diagnosis.pairwise_groups.add(group.group_name)
                 if not self._on_gloo:  # making a communicator stops the host until both are there
                     dist.broadcast(torch.zeros(1, device=self.device), group=group, group_src=0)
-        return links
+
+    @override
+    def close_ring_of_stages(self) -> None:
+        if not (self._is_ring or self._fake):
+            self._is_ring = True
+            self._link_stages(tuple((pipe[-1], pipe[0]) for pipe in self.mesh.groups("pipeline")))
 
     @property
     @override

@@ -83,6 +83,16 @@ class CallingBlock(str):
     )
 
 
+class EarlyRead(str):
+    """Within a pipeline's window, a rank needs what only the window's end would bring."""
+
+    cure = (
+        "Within an accumulation window, all stages of a pipeline must meet for a gradient or a"
+        " value of the step. Read it on every rank, or only at the window's last batch. self.log"
+        " needs no meeting."
+    )
+
+
 class Request(NamedTuple):
     """An event that only some ranks need to come to. The others serve it on their way."""
 
@@ -100,7 +110,10 @@ Event = str | Request
 Priority = tuple[int, ...]  # of a request; the lowest goes first
 
 # An earlier kind explains a later one: a rank that reads a weight meets the others in a unit.
-_KINDS = (EndOfData, NewShapes, Saving, NewBuffers, LoneRead, Synced, CallingBlock, Entering)
+_KINDS = (
+    *(EndOfData, NewShapes, Saving, NewBuffers, LoneRead, EarlyRead, Synced, CallingBlock),
+    Entering,
+)
 ANY_CURE = "Every rank must reach the same collectives, in one order."
 _TOO_LATE = (
     "Ranks may skip units, but here some wanted one after the others had gone on. Call it equally"

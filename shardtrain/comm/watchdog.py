@@ -21,6 +21,7 @@ from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.tree import Channel, Tree
 from shardtrain.errors import OutOfStepError
 
+PARTED = "Ranks took different paths through the code"
 # In seconds.
 _LONGEST_PAUSE = 4.0  # between a stalled rank's notes to its neighbours
 _CROSSED_FOR = 3.0  # a collective that is merely started early is over by then
@@ -34,6 +35,7 @@ class _Stalled(NamedTuple):
 
     axis: str
     events: int
+    events_of_all: int  # in the world's lockstep
     collectives: dict[str, int]
 
 
@@ -159,11 +161,14 @@ class Watchdog:
         started = diagnosis.collectives_started(self._thread, in_our_wait=in_our_wait)
         for axis, lockstep in self._locksteps.items():
             for neighbour in self._trees[axis].neighbours:
-                self._links.send(neighbour, "stalled", _Stalled(axis, lockstep.count, started))
+                note = _Stalled(axis, lockstep.count, self._locksteps["world"].count, started)
+                self._links.send(neighbour, "stalled", note)
 
     def _compare(self, sender: int, theirs: _Stalled) -> None:
         is_ahead = self._locksteps[theirs.axis].count > theirs.events
         if is_ahead and self._seconds_stalled() >= _CROSSED_FOR:
+            if self._locksteps["world"].count < theirs.events_of_all:  # each waits for the other
+                self._begin_survey(Finding(PARTED, count=theirs.events_of_all))
             own = _torch.collectives_started(("nccl", "gloo"))
             if any(begun > own.get(name, begun) for name, begun in theirs.collectives.items()):
                 heading = (

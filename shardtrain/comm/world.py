@@ -247,6 +247,9 @@ class World(ABC):
         self._begin("send_receive", axis, tag, nbytes)
         return self._send_receive(sent, to, into, source, axis)
 
+    def close_ring_of_stages(self) -> None:  # noqa: B027
+        """From now on the first stage comes after the last. Every rank must call this."""
+
     def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
         """To the next stage (1) or the one before (-1). Each direction keeps its own order, and
         neither holds up the other."""

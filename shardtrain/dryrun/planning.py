@@ -91,7 +91,7 @@ def describe(plan: Plan, stage: Stage) -> None:
             for unit in plan.units
             if unit.parameters
         ],
-        "blocks": dict(plan.blocks),
+        "blocks": {name: plan.schedule.stage_of(chunk) for name, chunk in plan.blocks},
         "checkpointed": list(plan.checkpointed),
         "weight_bytes_per_rank": summary.bytes_per_rank(plan),
     }

@@ -1,7 +1,7 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
@@ -23,7 +23,7 @@ from shardtrain.parallel.data.buffers import Buffers
 from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.parallel.data.units import Unit, detach_units
-from shardtrain.patching import patched
+from shardtrain.parallel.data.window import Window
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.tensor import write_check
@@ -67,6 +67,7 @@ class Engine:
         self.plan, self.world = plan, world
         self.exchange = StepExchange(world)
         self.scheduler = UnshardScheduler(world, plan.options.reduce_dtype, self.exchange)
+        self.owner = DataParallel(self.scheduler)
         self.buffers = Buffers(module, world, shared=plan.options.broadcast_buffers)
         self._parameters: list[Sharded] = []
         self._hooked_nodes: list[object] = []
@@ -76,7 +77,7 @@ class Engine:
 
     def _apply(self, module: nn.Module) -> None:
         """All that is done to a module, in order. An axis at 1 is not even imported."""
-        plan, owner = self.plan, DataParallel(self.scheduler)
+        plan, owner = self.plan, self.owner
         replayed = replayable(module, self.world)
         # Unit by unit, so that no rank ever holds the whole model.
         units = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
@@ -100,6 +101,7 @@ class Engine:
             from shardtrain.parallel.pipeline.owner import Pipeline
 
             self.pipeline = Pipeline(module, plan, self._parameters, self)
+            owner.before_gradient_read = self.pipeline.before_gradient_read
         pretrained.attach(module)
 
     def _shard_unit(
@@ -235,19 +237,10 @@ class Engine:
         finally:
             self._accumulating = reducer.defer = False
 
-    @contextmanager
-    def staying_gathered(self) -> Iterator[None]:
+    def window(self) -> Window:
         """Around several forwards and backwards, between which no weight changes."""
-        with ExitStack() as pins:
-            if not self.plan.options.reshard_after_forward:
-                for unit in (self._root, *self._inner):
-                    self.scheduler.pin(unit.group)
-                    pins.callback(self.scheduler.unpin, unit.group)
-            yield
-
-    def deferring(self) -> AbstractContextManager[None]:
-        """Around a backward that another follows, whichever batch Lightning is at."""
-        return patched(self.scheduler.reducer, "defer", self.plan.options.defer_reduce)
+        groups = [unit.group for unit in (self._root, *self._inner)]
+        return Window(self.scheduler, groups, self.plan.options)
 
 
 def _divide(module: nn.Module, attribute: str, value: object) -> None:

@@ -15,7 +15,7 @@ from shardtrain.plan.model import Matches, Model, Weight, deciding_rule, is_conv
 from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
 from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
 from shardtrain.plan.rules import Rule, Spec
-from shardtrain.plan.stages import assign_blocks, assign_weights
+from shardtrain.plan.stages import assign_blocks, assign_weights, costs_of
 from shardtrain.plan.styles import plan_styles
 from shardtrain.plan.units import find_units, merge_small, select_modules
 
@@ -48,10 +48,12 @@ def make_plan(
     rounded = {w: autocast_dtype if _is_rounded(model, w) else None for w in model.weights}
 
     blocks = find_units(model, config.units)
-    stages = assign_blocks(model, blocks, config.pipeline.split, mesh.pipeline)
-    holders = assign_weights(model, stages) if stages else dict.fromkeys(model.weights, (0,))
+    schedule = config.pipeline.resolve(mesh.pipeline)
+    chunks = assign_blocks(model, blocks, config.pipeline.split, schedule)
+    users = assign_weights(model, chunks)
+    holders = {w: tuple(sorted(set(map(schedule.stage_of, own)))) for w, own in users.items()}
     units = (
-        merge_small(blocks, stages)
+        merge_small(blocks, chunks)
         if config.units is None
         else {(n,): w for n, w in blocks.items()}
     )
@@ -78,6 +80,7 @@ def make_plan(
                 placement=placements[weight],
                 cut=cuts.get(weight),
                 stages=holders[weight],
+                chunks=users[weight],
             ),
             spec=spec.kind,
             spec_rule=rule.name if rule else None,
@@ -99,8 +102,9 @@ def make_plan(
         ),
         compiled=select_modules(model, "sharding.compile", config.compile, blocks),
         divided=divided,
-        blocks=tuple(stages.items()),
-        schedule=config.pipeline.schedule,
+        blocks=tuple(chunks.items()),
+        costs=costs_of(model, chunks),
+        schedule=schedule,
     )
     if needs_cut:
         require_a_cut(plan)

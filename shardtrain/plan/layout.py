@@ -112,6 +112,7 @@ class Layout:
     placement: Placement
     cut: TensorCut | None = None
     stages: tuple[int, ...] = (0,)  # each of these holds all of it, in the same way
+    chunks: tuple[int, ...] = (0,)  # of those stages, which compute with it
 
     def slice_shape(self, tensor_rank: int) -> Shape:
         if self.cut is None:

@@ -1,12 +1,13 @@
 """The plan: everything that the sharding config decides about one model, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.schedule import Schedule
 
 StyleKind = Literal["colwise", "rowwise", "vocab", "partial"]
 ROOT = ""  # the unit of everything that no other unit holds
@@ -77,8 +78,9 @@ class Plan:
     checkpointed: tuple[str, ...] = ()  # module names
     compiled: tuple[str, ...] = ()
     divided: tuple[tuple[str, str, int], ...] = ()  # module, attribute, its value on a tensor rank
-    blocks: tuple[tuple[str, int], ...] = ()  # of a pipeline, in order: module and stage
-    schedule: str = "1f1b"
+    blocks: tuple[tuple[str, int], ...] = ()  # of a pipeline, in order: module and chunk
+    costs: tuple[int, ...] = ()  # of its chunks
+    schedule: Schedule = field(default_factory=Schedule)
 
     @property
     def parameters(self) -> tuple[ParameterPlan, ...]:

@@ -1,4 +1,4 @@
-"""Which pipeline stage runs each block, and which stages hold each weight."""
+"""Which chunk of a pipeline runs each block, and which chunks hold each weight."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,10 +12,10 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan import values
 from shardtrain.plan.model import Model, Weight, ancestors, parent
 from shardtrain.plan.plan import ROOT
+from shardtrain.plan.schedule import SCHEDULES, Schedule
 
-# How many forwards a stage is ahead of its backwards, by the number of stages after it.
-SCHEDULES = {"1f1b": lambda later: later, "gpipe": lambda later: float("inf")}
 _KEY = "sharding.pipeline.split"
+_INTERLEAVED_ROUNDS = 2  # under `auto`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,26 @@ class PipelineConfig:
 
     schedule: str = "1f1b"
     split: tuple[str, ...] | None = None  # None is `auto`
+
+    def resolve(self, stages: int) -> Schedule:
+        if stages == 1:
+            return Schedule()
+        rounds = _INTERLEAVED_ROUNDS if self.schedule == "interleaved" else 1
+        if self.split is None:
+            return Schedule(self.schedule, stages, rounds)
+        if rounds == 1 and len(self.split) != stages - 1:
+            raise ConfigError(
+                f"{_KEY}: has {len(self.split)} entries, and {stages} stages need {stages - 1}: the"
+                " first block of each stage but the first."
+            )
+        given, rest = divmod(len(self.split) + 1, stages)
+        if rest or given < rounds:
+            raise ConfigError(
+                f"{_KEY}: has {len(self.split)} entries, and {stages} interleaved stages need"
+                f" {2 * stages - 1}, {3 * stages - 1} or so on: the first block of each chunk but"
+                " the first, with equally many chunks for each stage."
+            )
+        return Schedule(self.schedule, stages, given)
 
 
 def read_pipeline(key: str, value: object) -> PipelineConfig:
@@ -36,76 +56,89 @@ def read_pipeline(key: str, value: object) -> PipelineConfig:
 
 
 def assign_blocks(
-    model: Model, units: Iterable[str], split: tuple[str, ...] | None, stages: int
+    model: Model, units: Iterable[str], split: tuple[str, ...] | None, schedule: Schedule
 ) -> dict[str, int]:
-    """The outermost units, in module order, each with its stage. Nothing for a single stage."""
-    if stages == 1:
+    """The outermost units, in module order, each with its chunk. Nothing for a single stage."""
+    if schedule.stages == 1:
         return {}
     names = [name for name in units if name != ROOT]
     blocks = [name for name in names if set(ancestors(name)).isdisjoint(names)]
-    if len(blocks) < stages:
+    if len(blocks) <= schedule.last_chunk:
+        each = "one" if schedule.rounds == 1 else f"{schedule.rounds} to interleave"
         raise ConfigError(
-            f"sharding.mesh.pipeline: is {stages}, but the model has {len(blocks)} blocks, and each"
-            " stage needs one. Lower it, or name more blocks in sharding.units."
+            f"sharding.mesh.pipeline: is {schedule.stages}, but the model has {len(blocks)} blocks,"
+            f" and each stage needs {each}. Lower it, or name more blocks in sharding.units."
         )
     if split is None:
-        starts = _balanced(_costs(model, blocks), stages)
+        numbers = {name: number for number, name in enumerate(blocks)}
+        starts = _balanced(costs_of(model, numbers), schedule.last_chunk + 1)
     else:
-        starts = _named(model, blocks, split, stages)
+        starts = _named(model, blocks, split)
     return {name: sum(start <= n for start in starts) for n, name in enumerate(blocks)}
 
 
 def assign_weights(model: Model, blocks: Mapping[str, int]) -> dict[Weight, tuple[int, ...]]:
     """A tied weight is held wherever one of its names is."""
-    stages = _stages_of_modules(model, blocks)
-    return {w: tuple(sorted({stages[parent(name)] for name in w.names})) for w in model.weights}
+    if not blocks:
+        return dict.fromkeys(model.weights, (0,))
+    chunks = _chunks_of_modules(model, blocks)
+    return {w: tuple(sorted({chunks[parent(name)] for name in w.names})) for w in model.weights}
 
 
-def _stages_of_modules(model: Model, blocks: Mapping[str, int]) -> dict[str, int]:
-    """A module goes with the block before it, as models list their parts in the order of use."""
-    stages, stage, last = {}, 0, max(blocks.values(), default=0)
-    for name, module in model.modules.items():
-        stage = blocks.get(name, stage)
-        is_input = isinstance(module, nn.Embedding | nn.EmbeddingBag) and stage == last
-        inside = next((blocks[up] for up in (name, *ancestors(name)) if up in blocks), None)
-        stages[name] = inside if inside is not None else 0 if is_input else stage
-    return stages
-
-
-def _costs(model: Model, blocks: Sequence[str]) -> list[int]:
-    """Elements of the weights that multiply. A block bears what goes with it, as the head."""
-    costs = [1] * len(blocks)
-    numbers = _stages_of_modules(model, {name: n for n, name in enumerate(blocks)})
+def costs_of(model: Model, blocks: Mapping[str, int]) -> tuple[int, ...]:
+    """By chunk: elements of the weights that multiply, with those that go with it, as the head."""
+    if not blocks:
+        return ()
+    costs, chunks = [0] * (max(blocks.values()) + 1), _chunks_of_modules(model, blocks)
+    for chunk in blocks.values():
+        costs[chunk] += 1  # no block is free
     for name, weight in model.named.items():
         if not isinstance(model.modules[parent(name)], nn.Embedding | nn.EmbeddingBag):
-            costs[numbers[parent(name)]] += prod(weight.shape)
-    return costs
+            costs[chunks[parent(name)]] += prod(weight.shape)
+    return tuple(costs)
 
 
-def _balanced(costs: Sequence[int], stages: int) -> list[int]:
-    """Each later stage's first block, so that the dearest stage is cheapest.
+def _chunks_of_modules(model: Model, blocks: Mapping[str, int]) -> dict[str, int]:
+    """A module goes with the block before it, as models list their parts in the order of use."""
+    chunks, chunk, last = {}, 0, max(blocks.values())
+    for name, module in model.modules.items():
+        chunk = blocks.get(name, chunk)
+        is_input = isinstance(module, nn.Embedding | nn.EmbeddingBag) and chunk == last
+        inside = next((blocks[up] for up in (name, *ancestors(name)) if up in blocks), None)
+        chunks[name] = inside if inside is not None else 0 if is_input else chunk
+    return chunks
 
-    Later stages are filled first, since earlier ones hold more micro-batches at a time.
+
+def _balanced(costs: Sequence[int], chunks: int) -> list[int]:
+    """Each later chunk's first block: the dearest is as cheap as can be, and the rest are even.
+
+    Where blocks do not divide, later chunks get more, since earlier ones hold more micro-batches.
     """
     sums = list(accumulate(costs, initial=0))
 
-    def edges(limit: int) -> list[int]:
+    def earliest_edges(limit: int) -> list[int]:
         found = [len(costs)]
-        for earlier in reversed(range(stages)):  # each of which needs a block
+        for earlier in reversed(range(chunks)):  # each of which needs a block
             found.insert(0, max(bisect_left(sums, sums[found[0]] - limit), earlier))
         return found
 
     limits = range(max(costs), sums[-1] + 1)
-    least = limits[bisect_left(limits, True, key=lambda limit: edges(limit)[0] == 0)]
-    return edges(least)[1:-1]
+    limit = limits[bisect_left(limits, True, key=lambda limit: earliest_edges(limit)[0] == 0)]
+    # By the next chunk's first block: the least sum of squared costs before it, and those edges.
+    best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
+    for earliest in earliest_edges(limit)[1:]:
+        reached: dict[int, tuple[int, tuple[int, ...]]] = {}
+        for start, (squares, edges) in best.items():
+            for end in range(max(start + 1, earliest), len(sums)):
+                if (cost := sums[end] - sums[start]) > limit:
+                    break
+                option = squares + cost**2, (*edges, start)
+                reached[end] = min(reached.get(end, option), option)
+        best = reached
+    return list(best[len(costs)][1][1:])
 
 
-def _named(model: Model, blocks: list[str], split: tuple[str, ...], stages: int) -> list[int]:
-    if len(split) != stages - 1:
-        raise ConfigError(
-            f"{_KEY}: has {len(split)} entries, and {stages} stages need {stages - 1}: the first"
-            " block of each stage but the first."
-        )
+def _named(model: Model, blocks: list[str], split: tuple[str, ...]) -> list[int]:
     starts = []
     for glob in split:
         matches = model.match_modules(_KEY, glob)

@@ -33,12 +33,12 @@ def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[We
 
 
 def merge_small(
-    units: dict[str, list[Weight]], stages: Mapping[str, int]
+    units: dict[str, list[Weight]], chunks: Mapping[str, int]
 ) -> dict[tuple[str, ...], list[Weight]]:
     """Join neighbouring blocks whose collectives would cost more in latency than in traffic."""
     merged: dict[tuple[str, ...], list[Weight]] = {(ROOT,): units[ROOT]}
     for _, names in groupby(
-        (name for name in units if name != ROOT), lambda n: (parent(n), stages.get(n))
+        (name for name in units if name != ROOT), lambda n: (parent(n), chunks.get(n))
     ):
         blocks = list(names)
         largest = max(sum(prod(w.shape) * w.dtype.itemsize for w in units[name]) for name in blocks)

@@ -56,9 +56,6 @@ class PipelinedSteps:
         # Ahead of validation's callbacks, which may swap the weights.
         validate = partial(_after, self.flush, loop.val_loop.run)
         run.enter_context(patched(loop.val_loop, "run", validate))
-        for optimizer in trainer.optimizers:
-            zero_grad = partial(_after, self._pipeline.run_waiting_backwards, optimizer.zero_grad)
-            run.enter_context(patched(optimizer, "zero_grad", zero_grad))
 
     def start_batch(self, batch: object) -> None:
         leaves = list(trees.leaves(batch, COMPARED, trees.records))
@@ -76,7 +73,8 @@ class PipelinedSteps:
             self._logged.append((results.batch, partial(log, hook, name, value, **kwargs)))
 
         with patched(results, "log", log_later):
-            output = self._pipeline.forward(step, _loss_in, trainer.fit_loop.total_batch_idx)
+            seed, is_last = trainer.fit_loop.total_batch_idx, not internals.is_accumulating(trainer)
+            output = self._pipeline.forward(step, _loss_in, seed, is_last=is_last)
         draws = digest_of_state(None, random_state_of(self._world))
         self._draws = digest_of(None, [self._draws, draws])
         return output

@@ -7,16 +7,17 @@ from tests.models import Block
 from tests.training import sgd
 
 TWO = {"mesh": {"pipeline": 2}}
+INTERLEAVED = {"pipeline": {"schedule": "interleaved"}}
 WINDOWS = {"steps": 7, "accumulate_grad_batches": 3}  # the last one is cut short
 
 
 class Stepping(pl.LightningModule):
     """Its training step is `step(module, batch)`."""
 
-    def __init__(self, step, block=Block, **attributes):
+    def __init__(self, step, block=Block, depth=4, **attributes):
         super().__init__()
         self.first = nn.Linear(6, 6)
-        self.blocks = nn.ModuleList(block() for _ in range(4))
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
         self.head = nn.Linear(6, 3)
         self.step = step
         for name, value in attributes.items():

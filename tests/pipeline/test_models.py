@@ -1,5 +1,6 @@
 """Unchanged models and steps end on DDP's weights."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from tests import models
 from tests.dryrun.support import SPLIT_MLP
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
-from tests.pipeline.support import TWO, WINDOWS
+from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS
 from tests.training import Task, assert_equals_ddp, train, world_of
 
 pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
@@ -37,7 +38,7 @@ def t5():
 
 def with_router_loss():
     options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
-    return models.causal("mixtral", num_hidden_layers=3, **WIDE, **options)
+    return models.causal("mixtral", num_hidden_layers=4, **WIDE, **options)
 
 
 def on_hidden_states(net, ids):
@@ -46,7 +47,15 @@ def on_hidden_states(net, ids):
 
 
 def sequential():
-    return nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(6, 6), nn.ReLU(inplace=True))))
+    layers = [nn.Linear(6, 6) for _ in range(8)]
+    for layer in layers:  # or no gradient would be left at the first
+        nn.init.eye_(layer.weight)
+    return nn.Sequential(*(m for layer in layers for m in (layer, nn.ReLU(inplace=True))))
+
+
+def conv_net():
+    net = models.conv_net()
+    return net.insert(4, copy.deepcopy(net[4]))
 
 
 GPT2 = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -54,11 +63,11 @@ BERT = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.
 LLAMA = partial(models.llama, num_hidden_layers=4, **WIDE)
 MODELS = {
     "sequential": (sequential, squared, vectors),
-    "conv": (models.conv_net, models.classifier_loss, models.images),
+    "conv": (conv_net, models.classifier_loss, models.images),
     "llama": (LLAMA, masked_loss, padded_tokens),
-    "tied": (partial(models.gpt2, **GPT2, **WIDE), masked_loss, padded_tokens),
-    "bert": (partial(models.bert, **BERT, **WIDE), masked_loss, padded_tokens),
-    "vit": (models.vit, models.classifier_loss, models.images),
+    "tied": (partial(models.gpt2, n_layer=4, **GPT2, **WIDE), masked_loss, padded_tokens),
+    "bert": (partial(models.bert, num_hidden_layers=4, **BERT, **WIDE), masked_loss, padded_tokens),
+    "vit": (partial(models.vit, num_hidden_layers=4), models.classifier_loss, models.images),
     "t5": (t5, masked_loss, padded_tokens),
     "router loss": (with_router_loss, labelled_loss, tokens),
     "hidden states": (LLAMA, on_hidden_states, tokens),
@@ -72,7 +81,7 @@ def equals_ddp(name, *shardings, **arguments):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_two_stages(ranks, name):
-    ranks(2, equals_ddp, name, TWO, gradient_clip_val=0.5)
+    ranks(2, equals_ddp, name, TWO, TWO | INTERLEAVED, gradient_clip_val=0.5)
 
 
 @pytest.mark.ranks("gloo")
@@ -84,7 +93,8 @@ def test_three_stages_under_each_schedule(ranks, name):
 
 @pytest.mark.parametrize("window", [1, 2])
 def test_a_window_may_be_shorter_than_the_pipeline(ranks, window):
-    ranks(4, equals_ddp, "sequential", {"mesh": {"pipeline": 4}}, accumulate_grad_batches=window)
+    four = {"mesh": {"pipeline": 4}}
+    ranks(4, equals_ddp, "sequential", four, four | INTERLEAVED, accumulate_grad_batches=window)
 
 
 @pytest.mark.parametrize("name", ["tied", "conv"])
@@ -92,7 +102,25 @@ def test_with_the_data_axes(ranks, name):
     sparing = {"activation_checkpointing": True, "defer_reduce": True}
     replicas = {"mesh": {"pipeline": 2, "replicate": 2}}
     whole = TWO | {"reshard_after_forward": False}
-    ranks(4, equals_ddp, name, TWO, TWO | sparing, whole, replicas, gradient_clip_val=0.5)
+    layouts = [TWO, TWO | sparing, whole, whole | sparing, replicas]
+    layouts += [layout | INTERLEAVED for layout in layouts]
+    ranks(4, equals_ddp, name, *layouts, gradient_clip_val=0.5)
+
+
+def wide():
+    """Enough for a linear layer to add its gradient in place, with a bias and without."""
+    up, down = partial(nn.Linear, 256, 512), partial(nn.Linear, 512, 256, bias=False)
+    return Stack(lambda: nn.Sequential(up(), nn.ReLU(inplace=True), down()), depth=2, width=256)
+
+
+def of_wide_layers():
+    recomputing = TWO | {"activation_checkpointing": True}
+    batch = lambda: 5 * torch.randn(2, 3, 256)  # noqa: E731
+    assert_equals_ddp(lambda: Task(wide(), squared), batch, TWO, recomputing, atol=1e-6, **WINDOWS)
+
+
+def test_gradients_that_are_summed_in_place(ranks):
+    ranks(2, of_wide_layers)
 
 
 def split_stack():
@@ -102,7 +130,8 @@ def split_stack():
 
 def test_with_the_tensor_axis(ranks):
     ranks(4, split_stack)
-    ranks(4, equals_ddp, "llama", {"mesh": {"pipeline": 2, "tensor": 2}}, gradient_clip_val=0.5)
+    mesh = {"mesh": {"pipeline": 2, "tensor": 2}}
+    ranks(4, equals_ddp, "llama", mesh, mesh | INTERLEAVED, gradient_clip_val=0.5)
 
 
 def gathers_in_a_window_of(length):

@@ -10,14 +10,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassAccuracy
 
 from shardtrain import ShardedEMA, ShardingError, deferred_init, export, full_state_dict
 from tests import models
 from tests.models import labelled_loss, tokens, vectors
-from tests.pipeline.support import TWO, WINDOWS, Stepping, squared
+from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS, Stepping, squared
 from tests.pipeline.test_models import GPT2, LLAMA
+from tests.ranks import expect_a_stuck_collective
 from tests.training import (
     Task,
     assert_equals_ddp,
@@ -83,9 +85,10 @@ def seen_under(strategy):
 
 
 def sees_what_ddp_sees():
-    found, expected = seen_under(TWO), seen_under(DDPStrategy())
-    assert {"loss_epoch", "accuracy_epoch", "val", "val_accuracy"} <= found[1].keys()
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    expected = seen_under(DDPStrategy())
+    assert {"loss_epoch", "accuracy_epoch", "val", "val_accuracy"} <= expected[1].keys()
+    for sharding in (TWO, TWO | INTERLEAVED):
+        torch.testing.assert_close(seen_under(sharding), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -128,7 +131,9 @@ def interrupted(kind, callbacks, **arguments):
         trainer.fit(module, data(7), data(1) if kind is Logging else None)
         return full_state_dict(module), dict(trainer.callback_metrics)
 
-    torch.testing.assert_close(outcome(TWO), outcome(DDPStrategy()), rtol=1e-4, atol=1e-5)
+    expected = outcome(DDPStrategy())
+    for sharding in (TWO, TWO | INTERLEAVED):
+        torch.testing.assert_close(outcome(sharding), expected, rtol=1e-4, atol=1e-5)
 
 
 def cut_short():
@@ -164,31 +169,71 @@ def test_callbacks_that_would_miss_a_waiting_backward_or_half_a_gradient_are_ref
 
 
 class Peeking(pl.Callback):
+    """Reads within a window what only its end would bring."""
+
+    def __init__(self, ranks=(0, 1)):
+        self.ranks, self.seen = ranks, []
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_rank in self.ranks and trainer.fit_loop.total_batch_idx % 2:
+            self.seen.append(nn.utils.get_total_norm(p.grad for p in module.parameters()).item())
+
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if not trainer.is_global_zero:
-            assert outputs["loss"].item() > 0
-        elif batch_idx % 3 < 2:
-            with pytest.raises(
-                ShardingError, match="the result of mean, which only pipeline stage 1"
-            ):
-                outputs["loss"].item()
-            self.refused = True
+        if trainer.global_rank in self.ranks and batch_idx % 4 == 0:
+            self.seen.append(outputs["loss"].item())
 
 
 def peeks():
-    peeking = Peeking()
-    arguments = {"steps": 3, "accumulate_grad_batches": 3, "callbacks": [peeking]}
-    train(partial(Stepping, squared), vectors, TWO, tensor=2, **arguments)
-    return hasattr(peeking, "refused")
+    def seen(strategy):
+        peeking, tied = Peeking(), partial(models.gpt2, n_layer=4, **GPT2)
+        make = lambda: Task(tied(), labelled_loss)  # noqa: E731
+        module = train(make, tokens, strategy, tensor=2, callbacks=[peeking], **WINDOWS)
+        return peeking.seen, full_state_dict(module)
+
+    expected = seen(DDPStrategy())
+    for sharding in (TWO, TWO | INTERLEAVED):
+        torch.testing.assert_close(seen(sharding), expected, rtol=1e-5, atol=1e-5)
 
 
-def test_a_value_that_has_not_arrived_is_never_made_up(ranks):
-    assert ranks(2, peeks) == [True, False]
+class ReadingAlone(pl.Callback):
+    def __init__(self, hook, rank, batch):
+        def read(trainer, module, *_):
+            if (trainer.global_rank, trainer.fit_loop.total_batch_idx) == (rank, batch):
+                module.net.head.weight.norm()
+
+        setattr(self, hook, read)
+
+
+def reads_a_weight_alone(sharding, *when):
+    expect_a_stuck_collective()
+    with pytest.raises(ShardingError, match="every rank must do it"):
+        make, callbacks = lambda: Task(models.Stack(), models.squared), [ReadingAlone(*when)]
+        train(make, vectors, sharding, tensor=2, callbacks=callbacks, **WINDOWS)
+
+
+@pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("when", [("on_before_backward", 1, 2), ("on_train_batch_end", 0, 2)])
+def test_a_rank_that_waits_in_a_hook_does_not_hang_the_stage_that_waits_for_it(ranks, when):
+    ranks(2, reads_a_weight_alone, TWO, *when, timeout=60)
+
+
+def peeks_alone():
+    with pytest.raises(ShardingError, match="Read it on every rank"):
+        train(
+            partial(Stepping, squared), vectors, TWO, tensor=2, callbacks=[Peeking([0])], **WINDOWS
+        )
+
+
+@pytest.mark.ranks("gloo")
+def test_a_value_that_has_not_arrived_is_waited_for_and_never_made_up(ranks):
+    ranks(2, peeks, timeout=60)
+    ranks(2, peeks_alone, timeout=60)
 
 
 def in_bf16():
     make = partial(Stepping, squared)
-    assert_equals_ddp(make, vectors, TWO, precision="bf16-mixed", atol=1e-4, **WINDOWS)
+    layouts = TWO, TWO | INTERLEAVED
+    assert_equals_ddp(make, vectors, *layouts, precision="bf16-mixed", atol=1e-4, **WINDOWS)
 
 
 def with_a_loss_scaler():
@@ -203,7 +248,10 @@ def with_a_loss_scaler():
         assert scaler.get_scale() == 2.0**10
         return result
 
-    torch.testing.assert_close(full_state_dict(run(train, TWO)), run(ddp_state), rtol=0, atol=1e-4)
+    expected = run(ddp_state)
+    for sharding in (TWO, TWO | INTERLEAVED):
+        found = full_state_dict(run(train, sharding))
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("job", [in_bf16, with_a_loss_scaler])
@@ -217,7 +265,7 @@ def lora():
 
 
 def adapts():
-    assert_equals_ddp(lora, tokens, TWO, **WINDOWS)
+    assert_equals_ddp(lora, tokens, TWO, TWO | INTERLEAVED, **WINDOWS)
 
 
 @pytest.mark.ranks("gloo")
@@ -244,8 +292,8 @@ def test_a_stage_holds_its_own_weights_and_state_alone(ranks):
     assert {"lm_head.weight", "model.norm.weight", "model.layers.2.mlp.up_proj.weight"} <= last
 
 
-def generates():
-    module = train(lambda: Task(LLAMA(), labelled_loss), tokens, TWO, tensor=2)
+def generates(sharding):
+    module = train(lambda: Task(LLAMA(), labelled_loss), tokens, sharding, tensor=2)
     (plain := LLAMA().to(own_device())).load_state_dict(full_state_dict(module.net))
     prompt = torch.tensor([[5, 9, 4]], device=own_device())
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
@@ -257,7 +305,8 @@ def generates():
 
 @pytest.mark.ranks("gloo")
 def test_generate_works_with_a_cache_and_without(ranks):
-    ranks(2, generates)
+    ranks(2, generates, TWO)
+    ranks(2, generates, TWO | INTERLEAVED)
 
 
 def fit(sharding, steps, path=None):
@@ -295,22 +344,32 @@ def test_checkpoints_pass_between_a_pipeline_and_shards_and_export(ranks, tmp_pa
 
 
 class Ordering(Stepping):
-    def __init__(self):
-        super().__init__(squared)
+    """Forwards are capitals. Each of a stage's blocks has a letter."""
+
+    def __init__(self, depth):
+        super().__init__(squared, depth=depth)
         self.events = []
 
     def on_train_start(self):
-        own = next(block for block in self.blocks if block.up.weight.shard.local.numel())
-        own.up.register_forward_pre_hook(lambda *_: self.events.append("F"))
-        own.up.weight.register_post_accumulate_grad_hook(lambda _: self.events.append("B"))
+        own = [block.up for block in self.blocks if block.up.weight.shard.local.numel()]
+        for letter, layer in zip("ab", own, strict=False):
+            layer.register_forward_pre_hook(lambda *_, a=letter: self.events.append(a.upper()))
+            layer.weight.register_hook(lambda _, a=letter: self.events.append(a))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 4:  # the first window has waited for each block's shapes
+            self.events.clear()
 
 
-def order_under(schedule):
-    sharding = {"mesh": {"pipeline": 3}, "pipeline": {"schedule": schedule}}
-    module = train(Ordering, vectors, sharding, tensor=3, steps=4, accumulate_grad_batches=4)
+def order_under(schedule, depth):
+    stages = dist.get_world_size()
+    sharding = {"mesh": {"pipeline": stages}, "pipeline": {"schedule": schedule}}
+    make = partial(Ordering, depth)
+    module = train(make, vectors, sharding, tensor=stages, steps=8, accumulate_grad_batches=4)
     return "".join(module.events)
 
 
 def test_each_stage_follows_its_schedule(ranks):
-    assert ranks(3, order_under, "1f1b") == ["FFFBFBBB", "FFBFBFBB", "FBFBFBFB"]
-    assert ranks(3, order_under, "gpipe") == ["FFFFBBBB"] * 3
+    assert ranks(3, order_under, "1f1b", 3) == ["AAAaAaaa", "AAaAaAaa", "AaAaAaAa"]
+    assert ranks(3, order_under, "gpipe", 3) == ["AAAAaaaa"] * 3
+    assert ranks(2, order_under, "interleaved", 4) == ["AABBbAbAaBaBbbaa", "AABbBbAaAaBbBbaa"]

@@ -21,7 +21,6 @@ from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
 from shardtrain.engine.engine import Engine, engine_of
 from shardtrain.plan.plan import Plan
-from shardtrain.plan.stages import SCHEDULES
 
 _MOST_WINDOWS = 6
 
@@ -64,8 +63,8 @@ class _FitMeter(Meter, Callback):
         self._feed.attach(trainer, own_batch)
         self.watch_model(pl_module, engine := cast(Engine, engine_of(pl_module)))
         # A first, a middle and a last batch stand for any accumulation, once a pipeline is full.
-        self._stages = stages = engine.plan.mesh.pipeline
-        ahead = SCHEDULES[engine.plan.schedule](stages - 1) if stages > 1 else 0
+        self._stages = engine.plan.mesh.pipeline
+        ahead = engine.plan.schedule.ahead(0)
         self._length = int(min(ahead, self._accumulation)) + 3
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self.label_step)

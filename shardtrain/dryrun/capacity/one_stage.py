@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from shardtrain import trees
 from shardtrain.comm.world import Pending, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.pipeline import forms, state
@@ -46,11 +45,11 @@ def _blank(tensor: Tensor) -> Tensor:
     return blank.requires_grad_().clone() if tensor.requires_grad else blank
 
 
-def _work_out(trace: Trace, call: Call, arguments: Tree, found: Tree) -> Tree:
+def _work_out(trace: Trace, call: Call, arguments: forms.Arguments, found: Tree) -> Tree:
     if found is not None:
         return found
-    args, kwargs = arguments = trees.mapped(arguments, Tensor, _blank, trees.records)
-    return forms.outline(call.run(*args, **kwargs), forms.tensors_in(arguments), call.written)
+    args, kwargs = arguments.with_tensors(blanks := list(map(_blank, arguments.tensors)))
+    return forms.outline(call.run(*args, **kwargs), blanks, call.written)
 
 
 def _fill_in(values: Values, live: dict[int, tuple[Tensor, Value]]) -> None:

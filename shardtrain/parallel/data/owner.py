@@ -1,29 +1,44 @@
 """Fully sharded data parallelism of one model, as the layer of sharded tensors sees it."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.parallel.data import gather
+from shardtrain.parallel.data import fused_linear, gather
 from shardtrain.parallel.data.autograd import collect_gradients_of
 from shardtrain.parallel.data.group import GroupSlot
 from shardtrain.parallel.data.reading import Read
 from shardtrain.parallel.data.scheduler import UnshardScheduler
-from shardtrain.tensor.shard import Slot
+from shardtrain.tensor.shard import Args, Function, Kwargs, Slot
 from shardtrain.tensor.sharded import Sharded
 
 
 class DataParallel:
     """The `Owner` of a model's parameters, and of all that is copied or computed from them."""
 
-    call_gathered = staticmethod(gather.call_gathered)
     call_below_autograd = staticmethod(gather.call_below_autograd)
 
     def __init__(self, scheduler: UnshardScheduler) -> None:
         self.scheduler, self.world = scheduler, scheduler.world
+        self.before_gradient_read: Callable[[], None] | None = None
+
+    def call_gathered(
+        self,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        sliced: bool = False,
+        may_round: bool = False,
+    ) -> Any:
+        sums = self.scheduler.reducer.sums
+        if sums is not None and (plain := sums.substituted(func, args, kwargs, sliced=sliced)):
+            return (fused_linear.linear if func is F.linear else func)(*plain[0], **plain[1])
+        return gather.call_gathered(func, args, kwargs, sliced=sliced, may_round=may_round)
 
     def is_inside_unit(self, slot: Slot) -> bool:
         return self.scheduler.is_inside(cast(GroupSlot, slot).group)
@@ -40,6 +55,8 @@ class DataParallel:
         self.scheduler.reducer.arrived(cast(Sharded, parameter), local)
 
     def complete_gradients(self) -> None:
+        if self.before_gradient_read is not None:
+            self.before_gradient_read()
         if self.scheduler.reducer.has_deferred and not _torch.in_backward():
             self.scheduler.reducer.flush()
 

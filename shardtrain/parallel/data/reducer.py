@@ -14,6 +14,7 @@ from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import Counts, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.parallel.data.sums import GradientSums
 from shardtrain.parallel.data.turns import Turns
 from shardtrain.patching import patched
 from shardtrain.tensor import write_check
@@ -45,6 +46,7 @@ class GradReducer:
         self._served: dict[int, tuple[Sharded, Tensor]] = {}  # until this rank's backward ends
         self._had_none: set[int] = set()
         self.has_deferred = False
+        self.sums: GradientSums | None = None  # while units stay gathered for a window
         self._strays_possible = True
         self._strays_seen = False
 
@@ -76,6 +78,7 @@ class GradReducer:
         self._waiting[id(group)] = group
         if self.defer and not group.lone:
             return
+        self._take_sums(group)
         buckets = tuple(sorted(group.deferred))
         if buckets and not group.lone:
             self._turns.reduce(group, buckets)
@@ -84,6 +87,17 @@ class GradReducer:
             self._world.agree(f"reducing the gradients of {group.name}")
             self._send(group, buckets, self.accumulate)
         self._forget(group)
+
+    @property
+    def is_summing(self) -> bool:
+        return self.sums is not None and self.sums.is_on
+
+    def _take_sums(self, group: ParamGroup) -> None:
+        for number, gradient in self.sums.take(group) if self.sums is not None else ():
+            if self._world.mesh.size("stage") == 1:  # the sum is the shard, so spare a copy
+                self.arrived(group.tensors[number], gradient.reshape(-1))
+            else:
+                self.receive(group, number, gradient)
 
     def serve(self, group: ParamGroup, buckets: tuple[int, ...]) -> None:
         """The result is held back: this rank may be in its forward, with `zero_grad` to come."""
@@ -139,18 +153,26 @@ class GradReducer:
 
     def flush(self) -> None:
         """Reduce what has been deferred."""
+        for group in self.sums.groups if self.sums is not None else ():
+            self._take_sums(group)
         with patched(self, "defer", False):
-            self.finish()
+            self._complete()
 
     def finish(self) -> None:
-        """Complete every `.grad`. All ranks call this at the end of a backward."""
+        """At the end of a backward. All ranks call this, unless they sum."""
+        still_held = self.defer or (self.has_deferred and self.sums is not None)
+        if not self.is_summing:
+            self._complete()
+        self.has_deferred = still_held
+
+    def _complete(self) -> None:
         self._strays_possible |= self._turns.is_wary  # a unit that was left out may have deferred
         self._turns.meet("finishing a backward")
         write_check.check(self._world)
         used = self._settle(sweep=not self.defer)
         while self._served:
             self.accumulate(*self._served.popitem()[1])
-        self.has_deferred = self.defer
+        self.has_deferred = False  # for the hooks below
         self._strays_possible &= self.defer
         for parameter, _ in self._arrivals:
             if id(parameter) in self._had_none and id(parameter) not in used:

@@ -95,7 +95,8 @@ class UnshardScheduler:
 
         In backward they all do, since activation checkpointing may rerun any part of a forward.
         """
-        return not self._suspended and bool(group.depth or group.pins or _torch.in_backward())
+        is_pinned = group.pins and not self.world.spans_stages  # other stages have no such copy
+        return not self._suspended and bool(group.depth or is_pinned or _torch.in_backward())
 
     def enter(self, group: ParamGroup) -> None:
         if _torch.in_backward():
@@ -201,7 +202,7 @@ class UnshardScheduler:
                 self.reducer.expect_strays()
             if self._last is not None:
                 self._kept.add(self._last)  # still whole, and next after the root's last layers
-            self._forget_recordings()
+            self.forget_recordings()
             _torch.after_backward(self._close_backward)
 
     @torch.compiler.disable
@@ -209,7 +210,7 @@ class UnshardScheduler:
         self._backward_open = False
         self._entered.clear()
         self.release_idle()
-        self._forget_recordings()
+        self.forget_recordings()
         self._turns.end_backward()
         with self.suspending(True):
             self.reducer.finish()
@@ -219,7 +220,7 @@ class UnshardScheduler:
         """While on, no read counts as inside its unit."""
         return patched(self, "_suspended", on)
 
-    def _forget_recordings(self) -> None:
+    def forget_recordings(self) -> None:
         for group in self._held:
             group.recorded = None
 

@@ -80,7 +80,7 @@ class Unit:
         group = self.group
         self._scheduler.enter(group)
         # Now, not at the first read, so that every rank's backward leaves units in one order.
-        if torch.is_grad_enabled() and group.tensors:
+        if torch.is_grad_enabled() and group.tensors and not self._scheduler.reducer.is_summing:
             record(group, group.slices())
 
     def leave(self, output: T, inner: Iterable["Unit"], *, backward_follows: bool = False) -> T:

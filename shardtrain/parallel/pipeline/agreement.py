@@ -5,7 +5,8 @@ It is not, if the step reads something that a block has left behind on its own s
 
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -21,6 +22,12 @@ _CAUSE = (
 )
 
 
+@lru_cache(maxsize=4096)
+def _digest(constants: Hashable) -> int:
+    """Python's own hash of a string or a type differs between processes."""
+    return zlib.crc32(repr(constants).encode())
+
+
 class Agreement:
     """Owns digests of the common inputs of each kind of call, until the stages compare them."""
 
@@ -30,10 +37,10 @@ class Agreement:
         self._prints: dict[str, Tensor] = {}
         self._only_logged: set[str] = set()
 
-    def note(self, what: str, constants: object, tensors: Iterable[Tensor]) -> None:
-        self._constants[what] = zlib.crc32(repr(constants).encode(), self._constants.get(what, 0))
-        with torch.no_grad(), _torch.without_function_handlers():
-            for tensor in tensors:
+    def note(self, what: str, constants: Hashable, tensors: Iterable[Tensor]) -> None:
+        self._constants[what] = hash((self._constants.get(what, 0), _digest(constants)))
+        for tensor in tensors:
+            with torch.no_grad(), _torch.without_function_handlers():
                 if tensor.numel() and tensor.layout == torch.strided:
                     # A mask's minus infinity would drown all else.
                     tame = tensor.clamp(-1e9, 1e9) if tensor.is_floating_point() else tensor

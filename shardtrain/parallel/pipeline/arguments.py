@@ -2,8 +2,10 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
 
 _OF_ANY_MODULE = set(vars(nn.Module()))
+_ATOMS = {type(None), bool, int, float, str, torch.dtype, FunctionType}
 
 
 def is_stateful(value: object) -> bool:
@@ -26,54 +29,95 @@ def is_cache(value: object) -> bool:
     return hasattr(value, "get_seq_length")
 
 
-def held_by(block: nn.Module) -> list[object]:
-    """The objects among its modules' attributes, in which it could pass something to another."""
-    tables = map(vars, block.modules())
-    values = [table[key] for table in tables for key in table.keys() - _OF_ANY_MODULE]
+def held_by(modules: Iterable[nn.Module]) -> list[object]:
+    """The objects among their attributes, in which a block could pass something to another."""
+    values = [value for _, value in _attributes(modules)]
     found = [v for v in values if isinstance(v, list | dict) or is_stateful(v)]
     return list({id(v): v for v in (*found, *trees.leaves(values, nn.Module))}.values())
 
 
-def contents(value: object) -> list[tuple[Tensor, int]]:
-    """Its tensors at any depth, each with its version."""
-    seen: dict[int, Tree] = {}
-    if isinstance(value, nn.Module):  # only its own attributes
-        seen.update(enumerate(vars(value).values()))
-    else:
-        trees.snapshot(value, is_stateful, seen)
-    tensors = [t for t in seen.values() if isinstance(t, Tensor) and not isinstance(t, Sharded)]
+def _attributes(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, object]]:
+    tables = ((module, vars(module)) for module in modules)
+    return [
+        (module, table[key])
+        for module, table in tables
+        for key in table.keys() - _OF_ANY_MODULE
+        if type(table[key]) not in _ATOMS
+    ]
+
+
+class Held(NamedTuple):
+    """A tensor in an object."""
+
+    owner: object
+    tensor: Tensor
+    version: int
+
+
+def contents(objects: Iterable[object], modules: Iterable[nn.Module] = ()) -> list[Held]:
+    """The objects' tensors at any depth, and those in the modules' attributes."""
+    found: list[Held] = []
+    pending: list[tuple[object, Any]] = [(value, value) for value in objects]
+    for module, value in _attributes(modules):
+        pending.append((module if isinstance(value, Tensor) else value, value))
+    seen: set[int] = set()
     with _torch.without_function_handlers():
-        return [(tensor, _torch.version_of(tensor)) for tensor in tensors]
+        while pending:
+            owner, value = pending.pop()
+            if isinstance(value, Tensor):
+                if not isinstance(value, Sharded):
+                    found.append(Held(owner, value, _torch.version_of(value)))
+            elif id(value) not in seen:
+                seen.add(id(value))
+                pending += [(owner, part) for part in _parts(value) if type(part) not in _ATOMS]
+    return found
 
 
-def has_changed(value: object, before: list[tuple[Tensor, int]]) -> bool:
-    return [(id(t), n) for t, n in contents(value)] != [(id(t), n) for t, n in before]
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, nn.Module):  # only its own tensors
+        return [part for part in vars(value).values() if isinstance(part, Tensor)]
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    return vars(value).values() if is_stateful(value) else ()
+
+
+def changed_owners(before: list[Held], after: list[Held]) -> list[object]:
+    one, other = (
+        {(id(h.owner), id(h.tensor), h.version): h for h in own} for own in (before, after)
+    )
+    return [(one | other)[key].owner for key in one.keys() ^ other.keys()]
 
 
 @contextmanager
-def mirrored(objects: list[object], trace: Trace, stage: int, block: str) -> Iterator[None]:
+def mirrored(objects: list[object], trace: Trace, chunk: int, block: str) -> Iterator[None]:
     """Afterwards every stage's objects look alike, with placeholders for the block's new tensors.
 
     So code between the blocks may ask a cache for its length. All stages wait for this.
     """
-    world, before = trace.world, list(map(contents, objects))
+    world, before = trace.world, [contents([value]) for value in objects]
     yield
+    stage = trace.batch.schedule.stage_of(chunk)
+    if objects:
+        trace.catch_up(None)
     is_here, what = world.coords[0].pipeline == stage, f"what {block} has left in an argument"
     for value, old in zip(objects, before, strict=True):
-        data = _dumps(value, old) if is_here and has_changed(value, old) else None
+        has_changed = is_here and changed_owners(old, contents([value]))
+        data = _dumps(value, old) if has_changed else None
         data = world.broadcast_object(data, f"waiting for {what}", stage, "pipeline")
         if data is not None and not is_here:
 
-            def load(key: int | Form | str, old: list[tuple[Tensor, int]] = old) -> object:
+            def load(key: int | Form | str, old: list[Held] = old) -> object:
                 if isinstance(key, Form):
                     return trace.values.placeholder(key, what, stage)
-                return world.device if isinstance(key, str) else old[key][0]
+                return world.device if isinstance(key, str) else old[key].tensor
 
             vars(value).update(_loads(data, load))
 
 
-def _dumps(value: object, before: list[tuple[Tensor, int]]) -> bytes:
-    unchanged = {(id(tensor), version): n for n, (tensor, version) in enumerate(before)}
+def _dumps(value: object, before: list[Held]) -> bytes:
+    unchanged = {(id(tensor), version): n for n, (_, tensor, version) in enumerate(before)}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: object) -> object:

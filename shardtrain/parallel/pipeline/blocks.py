@@ -1,8 +1,7 @@
 """A block as one operation: it runs on its stage, and the others learn what it returns."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,13 +13,14 @@ from shardtrain import _torch, trees
 from shardtrain.comm.tags import CallingBlock
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline import arguments, forms
-from shardtrain.parallel.pipeline.forms import Form, tensors_in
+from shardtrain.parallel.pipeline.attributes import Attributes, refuse_late_change
+from shardtrain.parallel.pipeline.forms import Arguments, tensors_in
+from shardtrain.parallel.pipeline.outlines import Outlines
 from shardtrain.parallel.pipeline.tracing import Call, Trace
 from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.trees import Tree
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, Tensor)
-Shapes = tuple[tuple[int, ...], ...]
 
 
 class _Hook(NamedTuple):
@@ -32,46 +32,13 @@ class _Hook(NamedTuple):
     function: Function
 
 
-class Outlines:
-    """What one block has returned for one kind of arguments, by their shapes.
+class _Occasion(NamedTuple):
+    """One call of a block, as the step made it."""
 
-    Once it has twice returned its inputs' shapes, it is expected to for any. Until then, each new
-    shape makes all stages wait for the block.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[Shapes, Tree] = {}
-        self._rule: tuple[Tree, list[int | None]] | None = None
-
-    def get(self, shapes: Shapes) -> Tree:
-        if shapes in self._known or self._rule is None:
-            return self._known.get(shapes)
-        outline, inputs = self._rule[0], iter(self._rule[1])
-
-        def reshaped(form: Form) -> Form:
-            return form if (n := next(inputs)) is None else replace(form, shape=shapes[n])
-
-        return trees.mapped(outline, Form, reshaped, trees.records)
-
-    def add(self, shapes: Shapes, outline: Tree) -> None:
-        earlier = next(iter(self._known.items()), None)
-        self._known[shapes] = outline
-        if earlier is None or _without_shapes(earlier[1]) != _without_shapes(outline):
-            return
-        changes = list(zip(earlier[0], shapes, strict=True))
-        inputs: list[int | None] = []
-        for old, new in zip(forms.forms_in(earlier[1]), forms.forms_in(outline), strict=True):
-            if old.shape == new.shape == ():
-                inputs.append(None)
-            elif old.shape != new.shape and (old.shape, new.shape) in changes:
-                inputs.append(changes.index((old.shape, new.shape)))
-            else:
-                return
-        self._rule = outline, inputs
-
-
-def _without_shapes(outline: Tree) -> Tree:
-    return trees.mapped(outline, Form, lambda form: replace(form, shape=()), trees.records)
+    trace: Trace
+    hooks: list[_Hook]
+    stance: Callable[[], AbstractContextManager[object]]
+    is_awaited: bool  # by all stages, so the step has not gone on when it runs
 
 
 class Block:
@@ -81,55 +48,63 @@ class Block:
     logits, is followed like any other tensor.
     """
 
-    def __init__(self, name: str, module: nn.Module, stage: int, call: Function) -> None:
-        self._name, self._module, self._stage, self._call = name, module, stage, call
+    def __init__(self, name: str, module: nn.Module, chunk: int, call: Function) -> None:
+        self._name, self._module, self._chunk, self._call = name, module, chunk, call
         self._outlines: dict[Hashable, Outlines] = {}
         self._caches: WeakIdKeyDictionary = WeakIdKeyDictionary()  # that it has filled
+        self._writes_to: set[type] = set()  # kinds of object
+        self._attributes = Attributes(name)
+        self.look_again()
+
+    def look_again(self) -> None:
+        """For modules and parameters that have been replaced."""
+        self._named = list(self._module.named_modules())
+        self._modules = [module for _, module in self._named]
+        self._parameters = list(self._module.parameters())
 
     def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:
         # Ranks that wait for another stage could not serve a unit that they have skipped.
         trace.world.agree(CallingBlock(f"calling {self._name}"))
-        reach = (
-            [*_objects_in(args, kwargs), *arguments.held_by(self._module)] if trace.changed else []
-        )
-        for value in reach:
-            if (change := trace.changed.get(id(value))) and change[2] != self._stage:
-                _refuse_passing_on(change[1], value, self._name)
-        hooks = list(self._users_hooks())
+        if trace.changed:
+            for value in (*_objects_in(args, kwargs), *arguments.held_by(self._modules)):
+                if (change := trace.changed.get(id(value))) and change[2] != self._chunk:
+                    _refuse_passing_on(change[1], value, self._name)
+        hooks, given = self._users_hooks(), Arguments(args, kwargs)
         with _torch.without_function_handlers():
-            trainable = tuple(parameter.requires_grad for parameter in self._module.parameters())
-            shapes = tuple(tuple(tensor.shape) for tensor in tensors_in((args, kwargs)))
-        kind = forms.signature((args, kwargs), shapes=False), forms.modes(trace.world.device)
-        key = kind, self._module.training, trainable, tuple(hook[:2] for hook in hooks)
-        outlines = self._outlines.setdefault(key, Outlines())
-        known, run = outlines.get(shapes), partial(self._run, trace, hooks, stance)
-        call = Call(f"the output of {self._name}", self._stage, run, [], known)
-        # Training cannot wait for each block, and has no use for a cache.
-        objects = [] if torch.is_grad_enabled() else _objects_in(args, kwargs)
-        with arguments.mirrored(objects, trace, self._stage, self._name):
-            output, fired = trace.run(call, args, kwargs)
+            trainable = tuple([parameter.requires_grad for parameter in self._parameters])
+        kind = given.kind, forms.modes(trace.world.device), self._module.training
+        key = kind, trainable, tuple([hook[:2] for hook in hooks])
+        outlines = self._outlines.get(key) or self._outlines.setdefault(key, Outlines())
+        known = outlines.get(given.shapes)
+        run: Function = partial(self._run, _Occasion(trace, hooks, stance, known is None))
+        if (own := trace.batch.passes.get(self._chunk)) and own.is_queued:
+            run = self._attributes.as_they_are_now(self._modules, run, is_awaited=known is None)
+        call = Call(f"the output of {self._name}", self._chunk, run, [], known)
+        if (
+            torch.is_grad_enabled()
+        ):  # training cannot wait for each block, and has no use for a cache
+            output, fired = trace.run(call, given)
+        else:
+            with arguments.mirrored(_objects_in(args, kwargs), trace, self._chunk, self._name):
+                output, fired = trace.run(call, given)
         if known is None:
-            outlines.add(shapes, call.outline)
+            outlines.add(given.shapes, call.outline)
         for tensor in tensors_in([event for event in fired if hooks[event[0]].name]):
             if value := trace.values.of(tensor):
                 value.is_borrowed = True
         return output, [(hooks[number], *rest) for number, *rest in fired]
 
-    def _users_hooks(self) -> Iterator[_Hook]:
-        for name, module in self._module.named_modules():
-            for key, hook in module._forward_hooks.items():
-                if not (getattr(hook, "__module__", None) or "").startswith("shardtrain.parallel."):
-                    yield _Hook(name, module, key, hook)
+    def _users_hooks(self) -> list[_Hook]:
+        return [
+            _Hook(name, module, key, hook)
+            for name, module in self._named
+            if module._forward_hooks
+            for key, hook in module._forward_hooks.items()
+            if not (getattr(hook, "__module__", None) or "").startswith("shardtrain.parallel.")
+        ]
 
-    def _run(
-        self,
-        trace: Trace,
-        hooks: list[_Hook],
-        stance: Callable[[], Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tree:
+    def _run(self, occasion: _Occasion, /, *args: Any, **kwargs: Any) -> Tree:
+        hooks = occasion.hooks
         fired: list[tuple[int, Tree, Tree]] = []
         versions: list[tuple[_Hook, Tensor, int]] = []
 
@@ -138,7 +113,7 @@ class Block:
             fired.append(event)
             versions.extend((hooks[number], t, _torch.version_of(t)) for t in tensors_in(event[2]))
 
-        with self._watching(trace, args, kwargs), stance():
+        with self._watching(occasion, args, kwargs), occasion.stance():
             for number, hook in enumerate(hooks):
                 hook.module._forward_hooks[hook.key] = partial(note, number)
             try:
@@ -160,29 +135,31 @@ class Block:
         return output, fired
 
     @contextmanager
-    def _watching(self, trace: Trace, args: Args, kwargs: Kwargs) -> Iterator[None]:
+    def _watching(self, occasion: _Occasion, args: Args, kwargs: Kwargs) -> Iterator[None]:
         """What a block leaves in an object stays on its stage, unless that is mirrored."""
-        objects = _objects_in(args, kwargs)
+        objects, trace = _objects_in(args, kwargs), occasion.trace
         for reused in filter(arguments.is_cache, objects):
             if reused in self._caches:
                 raise ShardingError(
                     f"{self._name} gets the same {type(reused).__name__} again, and what it has"
-                    f" left there is on pipeline stage {self._stage} alone. Carry a key-value cache"
-                    " from call to call only under torch.no_grad()."
+                    f" left there is on pipeline stage {trace.batch.stage} alone. Carry a key-value"
+                    " cache from call to call only under torch.no_grad()."
                 )
         objects = objects if torch.is_grad_enabled() else []
-        objects += [*arguments.held_by(self._module), *self._module.modules()]
-        before = list(map(arguments.contents, objects))
-        passed = list(map(id, tensors_in((args, kwargs))))
+        before = arguments.contents(objects, self._modules)
+        containers = [v for v in (*args, *kwargs.values()) if not isinstance(v, _CONSTANTS)]
+        passed = list(map(id, tensors_in(containers)))
         yield
-        for value, contents in zip(objects, before, strict=True):
-            if not arguments.has_changed(value, contents):
-                continue
+        for value in arguments.changed_owners(before, arguments.contents(objects, self._modules)):
             if arguments.is_cache(value):
                 self._caches[value] = True
-            else:
-                trace.changed[id(value)] = value, self._name, self._stage
-        if list(map(id, tensors_in((args, kwargs)))) != passed:
+                continue
+            if occasion.is_awaited:
+                self._writes_to.add(type(value))
+            elif trace.batch.passes[self._chunk].is_queued and type(value) not in self._writes_to:
+                refuse_late_change(self._name, f"a tensor in a {type(value).__name__}")
+            trace.changed[id(value)] = value, self._name, self._chunk
+        if list(map(id, tensors_in(containers))) != passed:
             raise ShardingError(
                 f"{self._name} changes a list or dict among its arguments, which other pipeline"
                 " stages would not see. Let it return the tensors."

@@ -1,10 +1,10 @@
 """What an operation returns, worked out without running it, and alike on every stage."""
 
 import logging
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -38,14 +38,15 @@ _WRITING_OPERATORS = {
     "__ifloordiv__", "__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__",
     "__irshift__",
 }  # fmt: skip
+_CONSTANTS = {type(None), bool, int, float, str, torch.dtype, torch.memory_format, torch.layout}
 _MOST_REMEMBERED = 10_000
+Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """A tensor without its values."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: torch.dtype
     device: str
     requires_grad: bool
@@ -61,7 +62,57 @@ class Form:
 
     @property
     def bare(self) -> "Form":
-        return replace(self, alias_of=None, written=None)
+        return Form(*self[:4])
+
+
+class Arguments:
+    """One call's, walked once: its tensors, and all else that the result's form may depend on."""
+
+    __slots__ = ("args", "has_generator", "is_plain", "kind", "kwargs", "shapes", "tensors")
+
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[Tensor] = []
+        self.has_generator = False
+        self.is_plain = True  # whether `kind` tells all; of an array it has only the type
+        parts: list[object] = [*kwargs]
+        with _torch.without_function_handlers():
+            self._walk((*args, *kwargs.values()), parts, torch.is_grad_enabled())
+            self.shapes = tuple([tuple(tensor.shape) for tensor in self.tensors])
+        self.kind = tuple(parts)
+
+    def _walk(self, values: Iterable[object], parts: list[object], recording: bool) -> None:
+        for value in values:
+            if type(value) in _CONSTANTS:
+                parts += type(value), value
+            elif isinstance(value, Tensor):
+                self.tensors.append(value)
+                records = recording and value.requires_grad
+                parts += value.dtype, value.device.type, value.ndim, records
+            elif isinstance(value, slice):
+                bounds = value.start, value.stop, value.step
+                self.is_plain &= not any(isinstance(bound, Tensor) for bound in bounds)
+                parts += slice, *(None if isinstance(bound, Tensor) else bound for bound in bounds)
+            elif isinstance(value, torch.device):
+                parts.append(value.type)
+            elif isinstance(value, trees.CONTAINERS) or trees.records(value):
+                items = dict(trees.items(value))
+                parts.append(tuple(items))
+                self._walk(items.values(), parts, recording)
+            else:
+                self.has_generator |= isinstance(value, torch.Generator)
+                self.is_plain &= not hasattr(value, "__len__")
+                parts += type(value), value if isinstance(value, int | float | str) else None
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> tuple[Args, Kwargs]:
+        given = list(tensors)
+        if all(map(operator.is_, given, self.tensors)):
+            return self.args, self.kwargs
+        others = iter(given)
+        tree = self.args, self.kwargs
+        return cast(
+            tuple[Args, Kwargs], trees.mapped(tree, Tensor, lambda _: next(others), trees.records)
+        )
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
@@ -91,32 +142,25 @@ def outline(result: Tree, given: list[Tensor], written: list[int]) -> Tree:
 
     def form(tensor: Tensor) -> Form:
         same = next((n for n in written if given[n] is tensor), None)
-        return replace(Form.of(tensor), written=same)
+        return Form.of(tensor)._replace(written=same)
 
     return trees.mapped((result, [given[n] for n in written]), Tensor, form, trees.records)
 
 
-def signature(value: object, *, shapes: bool = True) -> object:
-    """What a result's form may depend on. Of other objects it has only the type."""
-    if isinstance(value, Tensor):
-        form = Form.of(value)
-        return form if shapes else replace(form, shape=(0,) * len(form.shape))
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return tuple([signature(item, shapes=shapes) for item in value])
-    plain = (bool, int, float, str, torch.dtype, torch.memory_format, torch.layout)
-    if isinstance(value, torch.device):
-        return value.type
-    return type(value), value if isinstance(value, plain) else None
+class Modes(NamedTuple):
+    """What decides an operation's result, beside its arguments."""
+
+    grad_enabled: bool
+    default_dtype: torch.dtype
+    casts: tuple[tuple[str, torch.dtype | None], ...]  # autocast's, by device
 
 
-def modes(device: torch.device) -> Hashable:
-    kinds = dict.fromkeys(("cpu", device.type))
-    casts = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), *casts
+def modes(device: torch.device) -> Modes:
+    casts = [
+        (kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+        for kind in dict.fromkeys(("cpu", device.type))
+    ]
+    return Modes(torch.is_grad_enabled(), torch.get_default_dtype(), tuple(casts))
 
 
 class Predictor:
@@ -126,18 +170,18 @@ class Predictor:
         self.device = device
         self._known: dict[Hashable, Tree] = {}
 
-    def outline(self, func: Function, args: Args, kwargs: Kwargs, written: list[int]) -> Tree:
+    def outline(self, func: Function, arguments: Arguments, written: list[int]) -> Tree:
         """None if the result is no tensor, or depends on values."""
-        if any(not _is_plain(leaf) for leaf in (*args, *kwargs.values())):
-            return self._predict(func, args, kwargs, written)
-        key = func, signature((args, kwargs)), modes(self.device)
-        if key not in self._known:
+        if not arguments.is_plain:
+            return self._predict(func, arguments, written)
+        key = func, arguments.kind, arguments.shapes, modes(self.device)
+        if (found := self._known.get(key, self)) is self:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
-            self._known[key] = self._predict(func, args, kwargs, written)
-        return self._known[key]
+            found = self._known[key] = self._predict(func, arguments, written)
+        return found
 
-    def _predict(self, func: Function, args: Args, kwargs: Kwargs, written: list[int]) -> Tree:
+    def _predict(self, func: Function, arguments: Arguments, written: list[int]) -> Tree:
         given: list[Tensor] = []
 
         def fake(tensor: Tensor) -> Tensor:
@@ -150,7 +194,7 @@ class Predictor:
         quiet = patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
         try:
             with quiet, _torch.without_modes(), _fake_mode():
-                args, kwargs = trees.mapped((args, kwargs), Tensor, fake, trees.records)
+                args, kwargs = arguments.with_tensors(map(fake, arguments.tensors))
                 result = func(*args, **kwargs)
                 made = tensors_in(result)
                 if not (written or made) or any(t.layout != torch.strided for t in made):
@@ -160,15 +204,8 @@ class Predictor:
         except Exception:  # the stage that runs it will say whether the call is wrong
             return None
         return trees.mapped(
-            found, Form, lambda form: replace(form, alias_of=next(aliases, None)), trees.records
+            found, Form, lambda form: form._replace(alias_of=next(aliases, None)), trees.records
         )
-
-
-def _is_plain(value: object) -> bool:
-    """Whether `signature` tells all that matters of it. It does not for an array or a range."""
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return not hasattr(value, "__len__") or isinstance(value, Tensor | str)
 
 
 def _first_alias(tensor: Tensor, given: list[Tensor]) -> int | None:

@@ -1,6 +1,7 @@
 """What a stage has in place of a tensor that another stage has computed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, cast
 
 import torch
@@ -12,14 +13,22 @@ from shardtrain.parallel.pipeline.forms import METADATA, Form, tensors_in
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
 
+@dataclass(slots=True)
+class Cell:
+    """A tensor that this stage has, or will have once a queued operation has run."""
+
+    tensor: Tensor | None = None
+
+
 class Placeholder(Tensor):
     """Has a form and no memory. So no number can come of it: it is replaced, or it raises."""
 
     what: str
     stage: int
-    # Between steps, what may be computed later. Returns NotImplemented for anything else.
+    cell: Cell | None  # on its own stage
+    # Outside a step: computes a function of it later, or after all stages have met.
     postpone: Callable[[Function, Args, Kwargs], object]
-    ATTRIBUTES: ClassVar = ("what", "stage", "postpone")
+    ATTRIBUTES: ClassVar = ("what", "stage", "cell", "postpone")
 
     def __new__(
         cls,
@@ -35,7 +44,7 @@ class Placeholder(Tensor):
                 cls, form.shape, dtype=form.dtype, device=device, requires_grad=form.requires_grad
             )
         _torch.refuse_raw_access(self)
-        vars(self).update(what=what, stage=stage, postpone=postpone)
+        vars(self).update(what=what, stage=stage, cell=None, postpone=postpone)
         return cast(Placeholder, self)
 
     def __init__(self, *args: object) -> None:

@@ -14,7 +14,7 @@ from shardtrain.tensor.sharded import Sharded
 _SMALL = 2**16  # elements
 
 
-def begin_window(parameters: Sequence[Sharded], world: World) -> None:
+def before_more_gradients(parameters: Sequence[Sharded], world: World) -> None:
     """A tied weight's gradient that nobody has cleared must count once in the next sum."""
     for parameter in parameters:
         if len(parameter.shard.layout.stages) > 1 and (
@@ -71,17 +71,21 @@ class BlockState:
     def __init__(self, module: nn.Module, plan: Plan, world: World) -> None:
         self._world, self._stage = world, world.coords[0].pipeline
         self._owners: dict[nn.Module, tuple[str, int]] = {}
-        for block, stage in plan.blocks:
+        for block, chunk in plan.blocks:
             for name, inner in module.get_submodule(block).named_modules(prefix=block):
-                self._owners.setdefault(inner, (name, stage))
+                self._owners.setdefault(inner, (name, chunk))
         self._by_name = {name: inner for inner, (name, _) in self._owners.items()}
-        self._own = {n: inner for inner, (n, stage) in self._owners.items() if stage == self._stage}
+        self._own = {
+            name: inner
+            for inner, (name, chunk) in self._owners.items()
+            if plan.schedule.stage_of(chunk) == self._stage
+        }
         self._known = {(name, k): v for name, m in self._own.items() for k, v in _numbers_of(m)}
 
     def buffers_by_id(self) -> dict[int, tuple[str, int]]:
         return {
-            id(buffer): (f"{name}.{key}", stage)
-            for owner, (name, stage) in self._owners.items()
+            id(buffer): (f"{name}.{key}", chunk)
+            for owner, (name, chunk) in self._owners.items()
             for key, buffer in owner._buffers.items()
             if type(buffer) is Tensor
         }

@@ -1,77 +1,107 @@
-"""One micro-batch's tensors on their way to the next stage, and their gradients' way back."""
+"""One micro-batch's way through one chunk: what it receives and sends, and their gradients."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from shardtrain import _torch
 from shardtrain.comm.world import Pending, World
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.pipeline.forms import Form
+from shardtrain.parallel.pipeline.forms import Form, Modes, modes
+from shardtrain.parallel.pipeline.placeholder import Cell
 
 FORWARD, BACKWARD = 1, -1
 
 
-class MicroBatch:
-    """Owns what one forward has sent and received, until its backward has run on this stage.
+class Pass:
+    """Owns what one forward through a chunk has sent and received, until its backward has run.
 
     Transfers are numbered alike on all stages. Gradients go back in that order, for those that
-    the loss needs.
+    the loss needs. A *queued* pass does its work after the step has returned, when its turn comes.
     """
 
-    def __init__(self, world: World) -> None:
-        self.needed: frozenset[int] = frozenset()
+    def __init__(self, world: World, *, is_queued: bool) -> None:
+        self.is_queued = is_queued
         self.sent: dict[int, Tensor] = {}
-        self.sends: list[Pending[Tensor]] = []
-        self.versions: list[int] = []  # of the weights, after the forward
-        self.from_loss: Callable[[], object] | None = None  # the last stage's backward
-        self._world, self._stage = world, world.coords[0].pipeline
+        self._world = world
+        self._queue: deque[tuple[Callable[[], object], Modes]] = deque()
+        self._sends: list[Pending[Tensor]] = []
         self._received: dict[int, tuple[str, Form]] = {}
         self._gradients: dict[int, Tensor] = {}
-        self._count = 0
 
-    def transfer(
-        self, local: Tensor | None, form: Form, source: int, what: str
-    ) -> tuple[Tensor | None, int]:
-        """From `source` to the stage after it. Returns what this stage then has, and the number."""
-        world, number = self._world, self._count
-        self._count += 1
-        world.agree(f"sending {what} to stage {source + 1}", "pipeline")
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue)
+
+    def do(self, work: Callable[[], object]) -> None:
+        if self.is_queued:
+            self._queue.append((work, modes(self._world.device)))
+        else:
+            work()
+
+    def run_queue(self) -> None:
+        while self._queue:
+            work, then = self._queue.popleft()
+            with ExitStack() as stack:
+                if then != (now := modes(self._world.device)):
+                    _enter_modes(stack, then, now)
+                work()
+
+    def send(self, cell: Cell, form: Form, number: int) -> None:
+        self.do(partial(self._send, cell, form, number))
+
+    def _send(self, cell: Cell, form: Form, number: int) -> None:
+        assert cell.tensor is not None
         with torch.set_grad_enabled(form.requires_grad):
-            if self._stage == source:
-                assert local is not None
-                sent = packed(local, world)
-                self.sends.append(world.send_to_stage(sent.detach(), FORWARD))
-                if form.requires_grad:
-                    self.sent[number] = sent
-            elif self._stage == source + 1:
-                local = unpacked(world.receive_from_stage(room(form, world), FORWARD).wait(), form)
-                if form.requires_grad:
-                    self._received[number] = what, form
-                    anchor = torch.empty(0, device=world.device, requires_grad=True)
-                    local = _Received.apply(anchor, [local], self._gradients, number)
-        return local, number
+            sent = packed(cell.tensor, self._world)
+        self._sends.append(self._world.send_to_stage(sent.detach(), FORWARD))
+        if form.requires_grad:
+            self.sent[number] = sent
 
-    def backward(self) -> list[Pending[Tensor]]:
+    def receive(self, form: Form, number: int, what: str) -> Cell:
+        self.do(partial(self._receive, cell := Cell(), form, number, what))
+        return cell
+
+    def _receive(self, cell: Cell, form: Form, number: int, what: str) -> None:
+        world = self._world
+        cell.tensor = unpacked(world.receive_from_stage(room(form, world), FORWARD).wait(), form)
+        if form.requires_grad:
+            self._received[number] = what, form
+            with torch.enable_grad():
+                anchor = torch.empty(0, device=world.device, requires_grad=True)
+                cell.tensor = _Received.apply(anchor, [cell.tensor], self._gradients, number)
+
+    def finish_sending(self) -> None:
+        while self._sends:
+            self._sends.pop(0).wait()
+
+    def backward(
+        self, needed: frozenset[int], from_loss: Callable[[], object] | None
+    ) -> list[Pending[Tensor]]:
         """Returns the sends that it has started."""
         world = self._world
-        roots = [tensor for number, tensor in self.sent.items() if number in self.needed]
+        roots = [tensor for number, tensor in self.sent.items() if number in needed]
         arriving = [world.receive_from_stage(torch.empty_like(root), BACKWARD) for root in roots]
+        self.finish_sending()  # the next chunk's forward comes before this in any schedule
         if roots:
             torch.autograd.backward(roots, [gradient.wait() for gradient in arriving])
-        elif self.from_loss is not None:
-            self.from_loss()
-        for number in self._gradients.keys() - self.needed:
+        elif from_loss is not None:
+            from_loss()
+        for number in self._gradients.keys() - needed:
             raise ShardingError(
-                f"A gradient reaches {self._received[number][0]} on pipeline stage {self._stage} by"
-                " a way that the stage before it cannot see, as through a module's attribute. Pass"
-                " the tensor to its block as an argument."
+                f"A gradient reaches {self._received[number][0]} on pipeline stage"
+                f" {world.coords[0].pipeline} by a way that the stage before it cannot see, as"
+                " through a module's attribute. Pass the tensor to its block as an argument."
             )
         return [
             world.send_to_stage(self._gradient(number, form), BACKWARD)
             for number, (_, form) in self._received.items()
-            if number in self.needed
+            if number in needed
         ]
 
     def _gradient(self, number: int, form: Form) -> Tensor:
@@ -81,13 +111,21 @@ class MicroBatch:
         return gradient.detach().to_dense().to(self._world.device).contiguous()
 
 
+def _enter_modes(stack: ExitStack, wanted: Modes, now: Modes) -> None:
+    stack.enter_context(torch.set_grad_enabled(wanted.grad_enabled))
+    stack.callback(torch.set_default_dtype, now.default_dtype)
+    torch.set_default_dtype(wanted.default_dtype)
+    for device, dtype in set(wanted.casts) - set(now.casts):
+        stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+
+
 def room(form: Form, world: World) -> Tensor:
     return torch.empty(form.shape, dtype=form.dtype, device=world.device)
 
 
 def packed(tensor: Tensor, world: World) -> Tensor:
     """A plain copy that can travel. Indexing gathers a sharded one."""
-    whole = tensor if type(tensor) is Tensor else tensor[...]
+    whole = tensor if _torch.is_plain(tensor) else tensor[...]
     return whole.to(world.device, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -1,20 +1,18 @@
-"""Which stage has each tensor that depends on a weight."""
+"""Which chunk has each tensor that depends on a weight."""
 
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardtrain import trees
 from shardtrain.comm.world import World
 from shardtrain.parallel.pipeline.agreement import Agreement
-from shardtrain.parallel.pipeline.forms import Form, Predictor, tensors_in, written_by
-from shardtrain.parallel.pipeline.placeholder import Placeholder, become
+from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
+from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
@@ -23,7 +21,7 @@ from shardtrain.tensor.shard import Args, Function, Kwargs
 class Value:
     """What all stages know alike of one tensor."""
 
-    stage: int
+    chunk: int
     what: str
     form: Form
     number: int = -1
@@ -37,23 +35,36 @@ class Value:
         return self.needs | self.added
 
 
+class _Postponed(NamedTuple):
+    """A function of placeholders, and of other tensors as they were."""
+
+    func: Function
+    args: Args
+    kwargs: Kwargs
+
+
 class Values:
     """Owns the record of those tensors until `settle`, which gives every stage the ones still held.
 
-    Such a tensor is real on its stage, and a `Placeholder` on every other. Any other tensor is
-    computed by all stages, from the same batch.
+    Such a tensor is a `Placeholder` on every stage but its own. There it is one too if its chunk
+    runs later, or if the step has returned it. Any other tensor is computed by all stages, from
+    the same batch.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, meet: Callable[[str], bool]) -> None:
+        """`meet` settles for the sake of the named tensor, if it can."""
         self.predictor, self.agreement = Predictor(world.device), Agreement(world)
         self.is_tracing = False
-        self._world, self._stage = world, world.coords[0].pipeline
+        self._world, self._stage, self._meet = world, world.coords[0].pipeline, meet
         self._of: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._numbers = count()
-        self._postponed: list[tuple[weakref.ref[Tensor], partial[Tensor]]] = []
+        self._postponed: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by its result
 
     def of(self, tensor: Tensor) -> Value | None:
         return cast("Value | None", self._of.get(tensor))
+
+    def stage_of(self, value: Value) -> int:
+        return value.chunk % self._world.mesh.pipeline
 
     def add(self, tensor: Tensor, value: Value) -> Tensor:
         value.number, self._of[tensor] = next(self._numbers), value
@@ -62,25 +73,48 @@ class Values:
     def placeholder(self, form: Form, what: str, stage: int) -> Placeholder:
         return Placeholder(form, self._world.device, what, stage, self._postpone)
 
+    def hidden(self, tensor: Tensor) -> Tensor:
+        """A placeholder even on its own stage, so that all stages meet if it is read."""
+        if isinstance(tensor, Placeholder) or (value := self.of(tensor)) is None:
+            return tensor
+        result = self.placeholder(value.form, value.what, self._stage)
+        result.cell, self._of[result] = Cell(tensor), value
+        return result
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """Its values, with their history, on the stage that has computed them."""
+        if not isinstance(tensor, Placeholder):
+            return tensor
+        if tensor.cell is not None and tensor.cell.tensor is not None:
+            return tensor.cell.tensor
+        func, *given = self._postponed.get(tensor) or tensor.refuse()
+        arguments = Arguments(*given)
+        args, kwargs = arguments.with_tensors(map(self.local, arguments.tensors))
+        return cast(Tensor, func(*args, **kwargs))
+
     def share(self, tensor: Tensor | None, form: Form, stage: int, tag: str | None) -> Tensor:
         """A copy on every stage, for which all wait."""
         with torch.no_grad():
-            is_here = tensor is not None and stage == self._stage
-            data = packed(cast(Tensor, tensor), self._world) if is_here else room(form, self._world)
+            if tensor is not None and stage == self._stage:
+                data = packed(self.local(tensor), self._world)
+            else:
+                data = room(form, self._world)
             return unpacked(self._world.broadcast(data, "pipeline", tag, stage).wait(), form)
 
     def settle(self) -> None:
         self.agreement.check()
+        for tensor in list(self._of):
+            if isinstance(tensor, Placeholder) and tensor.cell is not None:
+                become(tensor, self.local(tensor).detach())
         self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
-        for reference, compute in self._postponed:
-            is_known = not any(isinstance(t, Placeholder) for t in tensors_in(compute.args))
-            if is_known and (tensor := reference()) is not None:
-                become(tensor, compute().detach().clone())
+        for tensor, (func, args, kwargs) in list(self._postponed.items()):
+            if not any(isinstance(t, Placeholder) for t in Arguments(args, kwargs).tensors):
+                become(tensor, func(*args, **kwargs).detach().clone())
         self.forget()
 
     def exchange(self, live: dict[int, tuple[Tensor, Value]]) -> None:
-        wanted = [number for number, (_, value) in live.items() if value.stage != self._stage]
-        held = {number: value.form for number, (_, value) in live.items() if number not in wanted}
+        held = {n: v.form for n, (_, v) in live.items() if self.stage_of(v) == self._stage}
+        wanted = [number for number in live if number not in held]
         lists = self._world.gather_objects((wanted, held), "listing what stages keep", "pipeline")
         wanted_anywhere = {number for theirs, _ in lists for number in theirs}
         for stage, (_, forms) in enumerate(lists):
@@ -97,21 +131,20 @@ class Values:
 
     def _postpone(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Lightning divides and copies the loss, and a callback may add it up."""
-        if self.is_tracing or written_by(func, args, kwargs):
+        if self.is_tracing:
             return NotImplemented
-        found = self.predictor.outline(func, args, kwargs, [])
+        arguments = Arguments(args, kwargs)
+        first = next(t for t in arguments.tensors if isinstance(t, Placeholder))
+        writes = written_by(func, args, kwargs)
+        found = None if writes else self.predictor.outline(func, arguments, [])
         if found is None or not isinstance(form := found[0], Form):
-            return NotImplemented
-        first = next(t for t in tensors_in((args, kwargs)) if isinstance(t, Placeholder))
+            has_arrived = self._meet(first.what) and not isinstance(first, Placeholder)
+            return func(*args, **kwargs) if has_arrived else NotImplemented
         result = self.placeholder(form, first.what, first.stage)
-        as_now = trees.mapped((args, kwargs), Tensor, _as_it_is_now)
-        self._postponed.append((weakref.ref(result), partial(_call, func, *as_now)))
+        as_now = arguments.with_tensors(map(_as_it_is_now, arguments.tensors))
+        self._postponed[result] = _Postponed(func, *as_now)
         return result
 
 
 def _as_it_is_now(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, Placeholder) else tensor.detach().clone()
-
-
-def _call(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    return cast(Tensor, func(*args, **kwargs))

@@ -22,6 +22,7 @@ def _edge(tensor: Any) -> Any:
         return tensor
     if not tensor.requires_grad:
         raise RuntimeError(f"Cannot differentiate by {tensor.shard.name}: it does not require grad")
+    tensor.has_hooks = True  # its own gradient is looked at, so none may go around it
     with torch.enable_grad():
         use: Any = stand_for(stand_in(tensor), tensor)  # its node is valid only while it lives
     return GradientEdge(use.grad_fn.next_functions[0][0], 0)

@@ -1,0 +1,61 @@
+"""What one stage keeps from a micro-batch to the next: gathered units and unreduced gradients."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from shardtrain.parallel.data.group import ParamGroup
+from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.parallel.data.sums import GradientSums
+from shardtrain.plan.plan import Options
+
+
+class Window:
+    """Owns the pins on a stage's units until `close`.
+
+    Without a shard axis, to stay gathered and to reduce once cost no memory, so both are done.
+    """
+
+    def __init__(
+        self, scheduler: UnshardScheduler, groups: Sequence[ParamGroup], options: Options
+    ) -> None:
+        world, self._scheduler, self._reducer = scheduler.world, scheduler, scheduler.reducer
+        is_whole = world.mesh.shard == 1
+        is_watched = any(p.hooks_after_reduce for group in groups for p in group.tensors)
+        self._defers = options.defer_reduce or (is_whole and not is_watched)
+        self._has_peers = world.mesh.size("gradient") > 1
+        self._pinned = groups if is_whole or not options.reshard_after_forward else ()
+        for group in self._pinned:
+            scheduler.pin(group)
+        if self._pinned and self._defers:
+            self._reducer.sums = GradientSums(groups, world.device)
+
+    @contextmanager
+    def micro_batch(self, *, is_first: bool, is_last: bool, backward: bool) -> Iterator[None]:
+        """The first of a run shows whose gradients are looked at. The last of a window reduces
+        each unit behind the next one's backward."""
+        reducer, sums, deferred = self._reducer, self._reducer.sums, self._reducer.defer
+        reducer.defer = self._defers and not (is_last and self._has_peers)
+        was_on = reducer.is_summing
+        if sums is not None:
+            sums.is_on = reducer.defer and not is_first
+            if sums.is_on:
+                sums.prepare()
+                reducer.has_deferred |= backward
+            elif not backward:
+                self._scheduler.forget_recordings()
+        try:
+            yield
+        finally:
+            reducer.defer = deferred
+            if sums is not None:
+                sums.is_on = was_on
+
+    def complete_gradients(self) -> None:
+        if self._reducer.has_deferred:
+            self._reducer.flush()
+
+    def close(self) -> None:
+        """Drops sums that `complete_gradients` has not taken."""
+        self._reducer.sums, self._reducer.has_deferred = None, False
+        for group in self._pinned:
+            self._scheduler.unpin(group)
