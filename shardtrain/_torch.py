@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -285,9 +285,12 @@ def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
     ]
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """An ordinary tensor, on a real rank or on simulated ones."""
     return type(tensor) is Tensor or type(tensor) is LocalTensor
+
+
+LOCAL_TENSOR_ATTRIBUTES = ("_local_tensors", "_ranks", "_size")
 
 
 def has_aliases(tensor: Tensor) -> bool:
@@ -313,6 +316,30 @@ def pushed(mode: TorchDispatchMode) -> Iterator[None]:
         yield
     finally:
         _python_dispatch._pop_mode()
+
+
+@contextmanager
+def in_this_thread(mode: LocalTensorMode) -> Iterator[None]:
+    """A mode that the thread which started a LocalRunnerMode has entered."""
+    _local_tensor.get_local_tensor_mode_list().append(mode)
+    with pushed(mode):
+        yield
+
+
+def new_local_runner(threads: int, function: Callable[[int], None]) -> Any:
+    runner = _local_tensor.LocalRunnerMode(threads, threads, function)
+    for thread in runner._runners:
+        thread.daemon = True  # or a second interrupt could not end the process
+    return runner
+
+
+def wake(runner: Any, thread: int) -> None:
+    runner._signal_send(thread, thread, True)
+
+
+def wait_to_be_woken(runner: Any, thread: int) -> None:
+    """Other threads run meanwhile."""
+    runner._wait_recv(thread, thread, lambda _: None)
 
 
 def is_mutable(op: Operator) -> bool:

@@ -381,6 +381,9 @@ class RealWorld(World):
     ) -> Pending[Tensor]:
         if self._fake or not tensor.numel():
             return Pending.done(tensor)
+        if self._on_gloo and tensor.is_cuda:  # which sends only from the host's memory
+            on_host = self._with_neighbour(call, tensor.cpu(), link)
+            return on_host.then(tensor.copy_ if call is dist.irecv else lambda _: tensor)
         group = self._to_stages[link]
         operation = dist.P2POp(call, _bytes(tensor), group=group, group_peer=1 - group.rank())
         return self._in_pairs([operation], tensor)

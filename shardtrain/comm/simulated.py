@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from typing import Any, TypeVar, cast
 
@@ -29,7 +29,7 @@ class PerRank:
 
 @contextmanager
 def simulate(mesh: Mesh, mode: Any = None) -> Iterator["SimulatedWorld"]:
-    """Play every rank of `mesh`. No mode or process group is left behind."""
+    """Play every rank of `mesh`, which has one stage. No mode or process group is left behind."""
     if dist.is_initialized():
         raise ShardingError(
             "Ranks cannot be simulated in a process that has a process group. Simulate before"
@@ -79,10 +79,11 @@ def _every_ranks_random_state(world: World) -> Iterator[None]:
 class SimulatedWorld(World):
     """Python runs once for all ranks. A collective is arithmetic on their tensors."""
 
-    def __init__(self, mesh: Mesh, mode: Any) -> None:
-        super().__init__(mesh, torch.device("cpu"), list(map(mesh.coord, range(mesh.size()))))
-        self._mode = mode
-        self._groups = cache(mesh.groups)
+    def __init__(self, mesh: Mesh, mode: Any, stage: int = 0) -> None:
+        coords = list(map(mesh.coord, mesh.groups("stage")[stage]))
+        super().__init__(mesh, torch.device("cpu"), coords)
+        self._mode, self._within = mode, replace(mesh, pipeline=1)
+        self._groups = cache(self._within.groups)
 
     @cached_property
     @override
@@ -145,15 +146,14 @@ class SimulatedWorld(World):
 
     @override
     def gather_objects(self, value: object, tag: str, axis: Axis = "world") -> list[Any]:
-        return [
-            self.broadcast_object(value, tag, source, axis)
-            for source in range(self.mesh.size(axis))
-        ]
+        return [self._from(source, value, axis) for source in range(self._within.size(axis))]
 
     @override
     def broadcast_object(self, value: T, tag: str, source: int = 0, axis: Axis = "world") -> T:
-        values = self.split(value)
-        if all(own is value for own in values):
+        return self._from(source, value, axis)
+
+    def _from(self, source: int, value: T, axis: Axis) -> T:
+        if self._within.size(axis) == 1 or all(own is value for own in self.split(value)):
             return value
         return cast(T, self._by_group(axis, lambda own: [own[source]] * len(own), value))
 

@@ -253,11 +253,11 @@ class World(ABC):
     def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
         """To the next stage (1) or the one before (-1). Each direction keeps its own order, and
         neither holds up the other."""
-        raise NotImplementedError("Simulated ranks are all of one stage.")
+        raise NotImplementedError
 
     def receive_from_stage(self, into: Tensor, direction: int) -> Pending[Tensor]:
-        """What a neighbour has sent in this direction."""
-        raise NotImplementedError("Simulated ranks are all of one stage.")
+        """What a neighbour has sent in this direction. Use the result, which may not be `into`."""
+        raise NotImplementedError
 
     def _numel(self, tensor: Tensor) -> int:
         return int(self.split(tensor)[0].numel())

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from shardtrain import _torch, generators
-from shardtrain.comm.world import World
+from shardtrain.comm.simulated import SimulatedWorld
 from shardtrain.dryrun.batches import all_equal, tensors_in, with_tensors
 from shardtrain.dryrun.job import seed_all, world_of
 from shardtrain.patching import patched
@@ -30,11 +30,10 @@ Loader = tuple["RankReader", Tree]
 SEARCHED = 16  # batches, for the largest
 
 
-def data_coords_of(world: World) -> dict[DataCoord, MeshCoord]:
-    """For the ranks of this process. Peers are the ranks that read the same batches."""
-    mesh = world.mesh
+def data_coords_of(mesh: Mesh, coords: Iterable[MeshCoord]) -> dict[DataCoord, MeshCoord]:
+    """Peers are the ranks that read the same batches."""
     peer = {rank: n for n, group in enumerate(mesh.groups("data")) for rank in group}
-    return {(mesh.data_rank(at), peer[mesh.rank(at)]): at for at in world.coords}
+    return {(mesh.data_rank(at), peer[mesh.rank(at)]): at for at in coords}
 
 
 class RankReader:
@@ -187,7 +186,11 @@ class Feed:
         return combined if packages.is_a(given, CombinedLoader) else combined.iterables
 
     def _open(self, trainer: Trainer, stage: RunningStage, hook: Callable[[], Tree]) -> None:
-        mesh, coords = world_of(trainer).mesh, data_coords_of(world_of(trainer))
+        world, mesh = world_of(trainer), world_of(trainer).mesh
+        everyone = map(mesh.coord, range(mesh.size()))  # simulated stages share the feed
+        coords = data_coords_of(
+            mesh, everyone if isinstance(world, SimulatedWorld) else world.coords
+        )
         first = RankReader(mesh, next(iter(coords.values())))
         with first.act():
             built = {first.at: hook()}

@@ -21,6 +21,7 @@ _OWNERS = {
     _PACKAGE / "tasks": "user",
     _PACKAGE / "dryrun": "dryrun",
     _PACKAGE / "_torch.py": "torch",
+    _PACKAGE / "parallel/pipeline": "torch",  # every call of a step passes through it
     _PACKAGE: "engine",
     Path(torch.__file__).parent: "torch",
     Path(torchmetrics.__file__).parent: "lightning",
@@ -35,13 +36,13 @@ _LONGEST_MESSAGE = 600
 
 
 @cache
-def _owner_of_file(file: str) -> str:
+def owner_of_file(file: str) -> str:
     return next((owner for top, owner in _OWNERS.items() if Path(file).is_relative_to(top)), "user")
 
 
 def owner(frame: FrameType) -> str:
     """One of user (model libraries too), engine, dryrun, lightning and torch."""
-    return _owner_of_file(frame.f_code.co_filename)
+    return owner_of_file(frame.f_code.co_filename)
 
 
 def callers() -> Iterator[FrameType]:

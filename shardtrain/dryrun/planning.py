@@ -13,15 +13,17 @@ from shardtrain.checkpoint import find
 from shardtrain.dryrun.in_process import Weightless
 from shardtrain.dryrun.job import Stop, TrainerJob
 from shardtrain.dryrun.operators import Args, Op
-from shardtrain.dryrun.report import Stage
+from shardtrain.dryrun.report import Stage, counted
 from shardtrain.engine.optimizers import elementwise_classes
 from shardtrain.init import deferred_init
-from shardtrain.plan import summary
+from shardtrain.plan import schedule, summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
 from shardtrain.strategy import packages
 from shardtrain.strategy.ranks import AUTOCAST_DTYPES
 from shardtrain.trees import Tree, mapped
+
+_DRAWING_WIDTH = 60
 
 
 class _Planning(Weightless):
@@ -95,6 +97,26 @@ def describe(plan: Plan, stage: Stage) -> None:
         "checkpointed": list(plan.checkpointed),
         "weight_bytes_per_rank": summary.bytes_per_rank(plan),
     }
+
+
+def describe_schedule(plan: Plan, job: TrainerJob, stage: Stage) -> None:
+    if plan.mesh.pipeline == 1:
+        return
+    batches = job.make_trainer_args().get("accumulate_grad_batches", 1)
+    times = schedule.timeline(plan.schedule, batches, plan.costs)
+    idle = schedule.idle_shares(times)
+    stage.facts["schedule"] = {
+        "name": plan.schedule.name,
+        "micro_batches": batches,
+        "idle_share": sum(idle) / len(idle),
+        "idle_share_by_stage": idle,
+        "drawing": schedule.drawing(times, _DRAWING_WIDTH),
+    }
+    if batches < 2 * plan.mesh.pipeline:
+        stage.notes.append(
+            f"A window of {counted(batches, 'batch')} hardly fills {plan.mesh.pipeline} stages."
+            " Raise trainer.accumulate_grad_batches to several times their number."
+        )
 
 
 def check_checkpoint(job: TrainerJob, module: LightningModule, stage: Stage) -> None:

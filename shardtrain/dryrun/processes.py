@@ -45,11 +45,6 @@ class ProcessRunner(TrainerRunner):
 
 def check_numerics_anywhere(job: TrainerJob, plan: Plan | None, check: Check, stage: Stage) -> None:
     """On simulated ranks, and then on real ones if they would run different code."""
-    if job.mesh.pipeline > 1:
-        check_processes(job, check, stage)
-        stage.facts["real_processes"] = True
-        stage.notes.insert(0, "Simulated ranks are all of one stage. So it ran on real processes.")
-        return
     found = Stage(stage.name)
     try:
         if divergence := check_numerics(job, plan, check, found):

@@ -125,13 +125,25 @@ class _Canvas:
             yield self.table([f"unit {unit or '(root)'}", *list(columns)[1:]], cells)
             yield Text()
         if blocks := facts["blocks"]:
-            stages = [list(names) for _, names in groupby(blocks, blocks.get)]
-            cells = [[n, len(names), names[0], names[-1]] for n, names in enumerate(stages)]
+            chunks = [(stage, list(names)) for stage, names in groupby(blocks, blocks.get)]
+            cells = [[stage, len(names), names[0], names[-1]] for stage, names in chunks]
             yield self.table(["stage", "blocks", "from", "to"], cells)
             yield Text()
+        if "schedule" in facts:
+            yield from self.schedule(facts["schedule"])
         held = facts["weight_bytes_per_rank"]
         bars = [(ranks, self.bar(n, max(held), "cyan"), size(n)) for ranks, n in _rank_groups(held)]
         yield self.table(["ranks", "weights held by each", ""], bars, right=[2])
+
+    def schedule(self, facts: Facts) -> Iterator[RenderableType]:
+        yield self.text(
+            f"{facts['name']} over {counted(facts['micro_batches'], 'batch')} idles"
+            f" {facts['idle_share']:.0%} of the time, if a block's time follows its weights.\n"
+        )
+        lines = enumerate(zip(facts["drawing"], facts["idle_share_by_stage"], strict=True))
+        rows = [(stage, line, f"{idle:.0%}") for stage, (line, idle) in lines]
+        yield self.table(["stage", "F is a forward, and B a backward", "idle"], rows, right=[2])
+        yield Text()
 
     def capacity(self, facts: Facts) -> Iterator[RenderableType]:
         parts = facts.get("peak_parts") or facts["state_bytes"]

@@ -101,6 +101,7 @@ def run_stages(
             report.world_size = job.mesh.size()
             module, plan = planning.plan_of(job)
             planning.describe(plan, stage)
+            planning.describe_schedule(plan, job, stage)
             planning.check_checkpoint(job, module, stage)
             needs_checkpoint = bool(job.ckpt_path and planning.names_on_meta(module))
             del module

@@ -1,5 +1,6 @@
 """The named axes along which ranks are arranged, and the sets of ranks that they span."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -100,8 +101,14 @@ class Mesh(MeshSizes):
 
     def groups(self, axis: Axis) -> tuple[tuple[int, ...], ...]:
         """Every set of ranks that differ only along `axis`."""
-        origin = dict.fromkeys(SPANS[axis], 0)
-        groups: dict[MeshCoord, list[int]] = {}
-        for rank in range(self.size()):
-            groups.setdefault(self.coord(rank)._replace(**origin), []).append(rank)
-        return tuple(map(tuple, groups.values()))
+        others = [name for name in AXES if name not in SPANS[axis]]
+        members = self._ranks_along(SPANS[axis])
+        return tuple(tuple([first + n for n in members]) for first in self._ranks_along(others))
+
+    def _ranks_along(self, names: Sequence[str]) -> list[int]:
+        """Those that are at 0 on every other axis, in order."""
+        ranks = [0]
+        for name in names:
+            step = self.rank(MeshCoord()._replace(**{name: 1}))
+            ranks = [rank + n * step for rank in ranks for n in range(getattr(self, name))]
+        return ranks

@@ -108,3 +108,16 @@ def duration(times: Timeline) -> float:
 def idle_shares(times: Timeline) -> list[float]:
     whole = duration(times)
     return [1 - sum(end - start for start, end in own.values()) / whole for own in times]
+
+
+def drawing(times: Timeline, width: int) -> list[str]:
+    """A line for each stage. Capitals are for even micro-batches, and a dot is a wait."""
+    lines, step = [], duration(times) / width
+    for own in times:
+        marks = ["."] * width
+        for action, (start, end) in own.items():
+            mark = "B" if action.is_backward else "F"
+            for column in range(round(start / step), round(end / step)):
+                marks[column] = mark.lower() if action.batch % 2 else mark
+        lines.append("".join(marks))
+    return lines

@@ -139,6 +139,7 @@ wrapped_sampler = Attribute[object](DistributedSamplerWrapper, "dataset._sampler
 # Checkpoints
 checkpoint_plugin = Attribute[CheckpointIO | None](Trainer, "strategy._checkpoint_io")
 load_file = Method[Checkpoint](saving, "pl_load")
+legacy_unpickling = Method[AbstractContextManager[None]](checkpoint_connector, "pl_legacy_patch")
 parse_ckpt_path = Method[object](checkpoint_connector, "_CheckpointConnector._parse_ckpt_path")
 slurm_checkpoint_path = Method[str](Trainer, "_checkpoint_connector.hpc_save_path")
 checkpoint_folder = Method[str](ModelCheckpoint, "_ModelCheckpoint__resolve_ckpt_dir")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardtrain import trees
 from shardtrain.comm.step_exchange import StepExchange
+from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError, ShardingError
 from shardtrain.parallel.pipeline.owner import Pipeline
 from shardtrain.patching import patched
@@ -59,7 +60,7 @@ class PipelinedSteps:
 
     def start_batch(self, batch: object) -> None:
         leaves = list(trees.leaves(batch, COMPARED, trees.records))
-        self._batches = digest_of(None, [self._batches, *leaves])
+        self._batches = self._world.each(digest_of, [self._batches, *leaves])
         if not (self._module.trainer.training and self._pipeline.in_window):
             self._meet()
 
@@ -75,8 +76,8 @@ class PipelinedSteps:
         with patched(results, "log", log_later):
             seed, is_last = trainer.fit_loop.total_batch_idx, not internals.is_accumulating(trainer)
             output = self._pipeline.forward(step, _loss_in, seed, is_last=is_last)
-        draws = digest_of_state(None, random_state_of(self._world))
-        self._draws = digest_of(None, [self._draws, draws])
+        draws = self._world.each(digest_of_state, random_state_of(self._world))
+        self._draws = self._world.each(digest_of, [self._draws, draws])
         return output
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None) -> Tensor:
@@ -126,13 +127,13 @@ class PipelinedSteps:
         batches, draws, states = zip(
             *world.gather_objects(own, "comparing batches", "pipeline"), strict=True
         )
-        if len(set(batches)) > 1:
+        if _differ(batches, world):
             raise ShardingError(
                 "The stages of a pipeline got different batches, but they compute one batch"
                 " together. Split data by trainer.distributed_sampler_kwargs['rank'] and"
                 " ['num_replicas'], not by the global rank."
             )
-        if len(set(draws)) > 1:
+        if _differ(draws, world):
             raise ShardingError(
                 "The stages of a pipeline drew different random numbers within an accumulation"
                 " window. Inside a block, draw from torch and not from random or NumPy. In hooks,"
@@ -140,6 +141,10 @@ class PipelinedSteps:
             )
         self._batches = self._draws = 0
         set_random_state(world, states[0] or state)  # a dry run's one rank hears only itself
+
+
+def _differ(digests: tuple[int, ...], world: World) -> bool:
+    return any(len(set(own)) > 1 for own in world.split(digests))
 
 
 def _after(first: Callable[[], None], call: Callable[..., Tree], *args: Any, **kwargs: Any) -> Tree:

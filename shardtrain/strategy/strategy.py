@@ -269,14 +269,10 @@ class ShardedStrategy(MeshStrategy):
         self._checkpointer.end_training()
         self.engine.end_training()
 
-    def _flush_pipeline(self) -> None:
-        """Within a window: run the backwards that wait, so that all stages are at one batch."""
-        if self._pipelined is not None:
-            self._pipelined.flush()
-
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._flush_pipeline()
+        if self._pipelined is not None:  # within a window, so that all stages are at one batch
+            self._pipelined.flush()
         return super().lightning_module_state_dict()
 
     def _start_evaluation(self) -> None:

@@ -200,7 +200,8 @@ class Failing(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
-trainer = pl.Trainer(strategy="sharded", accelerator="cpu", devices=2, barebones=True, max_epochs=1)
+strategy = shardtrain.ShardedStrategy({"mesh": {"pipeline": int(sys.argv[4])}})
+trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, barebones=True, max_epochs=1)
 trainer.fit(Failing(), torch.utils.data.DataLoader(torch.ones(20, 4)))
 """
 
@@ -232,7 +233,7 @@ def test_rank_1_ends_when_rank_0_is_killed_before_they_have_met(tmp_path):
     assert "Rank 1 stops. Rank 0 ended during start-up." in output_of_failing(tmp_path, "job.py")
 
 
-@pytest.mark.parametrize("case", ["1 raise waiting", "0 kill stuck"])
+@pytest.mark.parametrize("case", ["1 raise waiting 1", "0 kill stuck 1", "0 kill waiting 2"])
 def test_when_one_rank_fails_all_end(tmp_path, case):
     (tmp_path / "job.py").write_text(SCRIPT)
     output = output_of_failing(tmp_path, "job.py", *case.split())
@@ -241,4 +242,4 @@ def test_when_one_rank_fails_all_end(tmp_path, case):
         first = output.split("Traceback")[1]
         assert "ValueError: the first fault" in first and "job.py" in first
     else:
-        assert "Rank 1 stops" in output
+        assert ("Rank 1 stops" if "stuck" in case else "Rank 0 is gone") in output

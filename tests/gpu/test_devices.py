@@ -9,12 +9,13 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 
 from shardtrain import ShardedStrategy, full_state_dict
+from shardtrain.plan.config import load_config
 from tests.gpu.cards import CARDS, on_gpu
 from tests.habits import HABITS
-from tests.models import CASES, tokens, vectors
+from tests.models import CASES, Stack, squared, tokens, vectors
 from tests.strategy.test_layouts import mixed, preset, recommender, stack
 from tests.strategy.test_recompute import Boxed, noisy
-from tests.training import batches, noting, quiet_trainer
+from tests.training import Task, batches, data_rank_on, noting, quiet_trainer
 
 # The kind of ranks, and each one's device.
 SETUPS = [
@@ -46,6 +47,10 @@ def jobs(size, device):
         yield *recommender(mesh), {}
     if size % 2 == 0:
         yield llama, tokens, preset("llama", tensor=2), {}
+        for schedule in ("1f1b", "interleaved"):
+            stages = {"mesh": {"pipeline": 2}, "pipeline": {"schedule": schedule}}
+            deep = lambda: Task(Stack(depth=4), squared)  # noqa: E731
+            yield deep, vectors, stages, {"accumulate_grad_batches": 2}
 
 
 def everything_equals_ddp(devices):
@@ -59,8 +64,8 @@ def everything_equals_ddp(devices):
         return quiet_trainer(strategy, accelerator=devices[0].type, **arguments)
 
     for number, (make, batch, sharding, arguments) in enumerate(jobs(len(devices), devices[0])):
-        data_rank, modules = dist.get_rank() // sharding.get("mesh", {}).get("tensor", 1), []
-        data = batches(batch, 3, data_rank)
+        mesh = load_config(sharding).resolve_mesh(len(devices))
+        data, modules = batches(batch, 3, data_rank_on(mesh)), []
         for strategy in (DDPStrategy(find_unused_parameters=True), ShardedStrategy(sharding)):
             torch.manual_seed(0)
             modules.append(make())

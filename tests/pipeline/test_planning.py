@@ -1,28 +1,20 @@
-"""Stages in the plan, and in the dry run."""
+"""Stages and schedules in the plan."""
 
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, product
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from shardtrain import FabricStrategy
-from shardtrain.dryrun.job import TrainerJob
-from shardtrain.dryrun.processes import ProcessRunner
-from shardtrain.dryrun.rank import compare
-from shardtrain.dryrun.report import Stage
-from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
+from shardtrain.plan.schedule import SCHEDULES, Cursor, Schedule, idle_shares, timeline
 from shardtrain.plan.summary import bytes_per_rank
 from tests import models
-from tests.dryrun import measuring
-from tests.dryrun.support import facts, loader
 from tests.pipeline.support import TWO
-from tests.training import Task
 
 
 def planned(module, stages, **pipeline):
@@ -56,6 +48,11 @@ def test_the_head_counts_and_a_tied_weight_is_on_both_ends():
     assert sum(bytes_per_rank(plan)) == whole + 4 * net.lm_head.weight.numel()
 
 
+def test_the_cheaper_stages_are_even_too_and_the_later_get_what_is_left_over():
+    module = nn.Sequential(*(nn.Linear(1, 9, device="meta") for _ in range(9)))
+    assert [stage for _, stage in planned(module, 4).blocks] == [0, 0, 1, 1, 2, 2, 3, 3, 3]
+
+
 def test_a_split_may_be_named():
     plan = planned(models.Stack(depth=4), 3, split=["blocks.1", "*.3"])
     assert [stage for _, stage in plan.blocks] == [0, 1, 1, 2]
@@ -70,6 +67,8 @@ def test_a_split_may_be_named():
         (2, {"split": "blocks.0"}, "would leave a stage empty"),
         (2, {"split": "blocks.*"}, "must match one block"),
         (2, {"split": "head"}, "must match one block"),
+        (3, {"schedule": "interleaved"}, "each stage needs 2 to interleave"),
+        (2, {"schedule": "interleaved", "split": "blocks.2"}, "need 3, 5 or so on"),
         (2, {"schedule": "gpip"}, "Did you mean gpipe"),
     ],
 )
@@ -83,60 +82,32 @@ def test_fabric_refuses_a_pipeline():
         FabricStrategy(TWO)
 
 
-def deep_llama():
-    net = models.llama(hidden_size=192, intermediate_size=512, head_dim=16, num_hidden_layers=4)
-    return Task(net, lambda net, ids: net(ids, labels=ids, use_cache=False).loss, measuring.adamw)
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.sampled_from(SCHEDULES), st.integers(2, 6), st.integers(2, 4), st.integers(1, 14))
+def test_every_window_runs_to_its_end_and_no_stage_waits_for_a_batch_to_come(
+    name, stages, rounds, batches
+):
+    schedule = Schedule(name, stages, rounds if name == "interleaved" else 1)
+    chunks = range(schedule.last_chunk + 1)
+    times = timeline(schedule, batches, [1] * len(chunks))
+    everything = set(product([False, True], range(batches), chunks))
+    assert set().union(*times) == everything  # or some stage has waited for ever
+
+    cursors, done = [Cursor(schedule, stage) for stage in range(stages)], [[] for _ in times]
+    for count in range(1, batches + 1):
+        for cursor, own in zip(cursors, done, strict=True):
+            own += cursor.due(count, is_end=count == batches)
+        so_far = set().union(*done)
+        for is_backward, batch, chunk in so_far:
+            source = chunk + (1 if is_backward else -1)
+            assert source not in chunks or (is_backward, batch, source) in so_far
+    assert done == list(map(list, times))
 
 
-@pytest.mark.ranks("gloo")
-@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
-def test_each_stages_predicted_peak_is_that_of_real_ranks(ranks, schedule):
-    sharding, window = TWO | {"pipeline": {"schedule": schedule}}, {"accumulate_grad_batches": 5}
-    report = measuring.capacity(deep_llama, sharding, data=loader(measuring.tokens), **window)
-    assert report.ok, report.problems or report.unchecked
-    assert set(facts(report, "plan")["blocks"].values()) == {0, 1}
-    real = ranks(2, measuring.measured, deep_llama, measuring.tokens, sharding, window, True)
-    found = facts(report, "capacity")
-    assert found["state_bytes"] == real[found["rank"]]["state_bytes"]
-    peaks = [own["peak_bytes"] for own in real]
-    assert list(found["peak_bytes_by_stage"].values()) == pytest.approx(peaks, rel=0.03)
-
-
-class Counting(models.Block):
-    """Passes a number to the next block in a way that no stage can see."""
-
-    calls = 0
-
-    def forward(self, x):
-        Counting.calls = 1 + self.calls % 3
-        return super().forward(x) * self.calls
-
-
-def judged(faulty):
-    def make_module():
-        if faulty:
-            Counting.calls = 0
-            return Task(models.Stack(Counting), models.squared)
-        return Task(models.gpt2(), models.labelled_loss, torch.optim.AdamW)
-
-    config, stage = load_config(TWO), Stage("numerics")
-    job = TrainerJob(
-        make_module=make_module,
-        make_data=lambda: {
-            "train_dataloaders": loader(models.vectors if faulty else models.tokens)
-        },
-        make_trainer_args=lambda: {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2},
-        config=config,
-        mesh=config.resolve_mesh(2),
-        on_cuda=False,
-    )
-    compare(ProcessRunner(job, Check(steps=2)), stage)
-    return stage
-
-
-@pytest.mark.ranks("gloo")
-def test_the_dry_run_compares_a_pipeline_with_the_unsharded_model(ranks):
-    sound, faulty = (ranks(2, judged, fault)[0] for fault in (False, True))
-    assert sound.outcome == "passed", sound.problems or sound.unchecked
-    assert sound.facts["checkpoint_round_trip"] and sound.facts["optimizer_steps"] == 2
-    assert "the loss" in faulty.problems[0]
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_idle_share_is_the_published_one(schedule):
+    """Narayanan et al. (2021): the bubble is (stages - 1) / (chunks of a stage x batches)."""
+    plan = planned(nn.Sequential(*(nn.Linear(2, 2) for _ in range(8))), 4, schedule=schedule)
+    bubble = 3 / (12 * plan.schedule.rounds)
+    found = idle_shares(timeline(plan.schedule, 12, plan.costs))
+    assert found == pytest.approx([bubble / (1 + bubble)] * 4)

@@ -1,5 +1,6 @@
 """Logs, evaluation, precision and checkpoints of a pipeline are those of DDP, on every rank."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import lightning.pytorch as pl
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers as hf
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -290,6 +292,22 @@ def test_a_stage_holds_its_own_weights_and_state_alone(ranks):
     assert first.isdisjoint(last)
     assert {"model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"} <= first
     assert {"lm_head.weight", "model.norm.weight", "model.layers.2.mlp.up_proj.weight"} <= last
+
+
+def starts_from_pretrained_weights(folder):
+    def pretrained(context):
+        with context():
+            return Task(hf.AutoModelForCausalLM.from_pretrained(folder).train(), labelled_loss)
+
+    expected = ddp_state(partial(pretrained, nullcontext), tokens, tensor=2, **WINDOWS)
+    module = train(partial(pretrained, deferred_init), tokens, TWO, tensor=2, **WINDOWS)
+    torch.testing.assert_close(full_state_dict(module), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.ranks("gloo")
+def test_a_pretrained_start(ranks, tmp_path):
+    LLAMA().save_pretrained(tmp_path)
+    ranks(2, starts_from_pretrained_weights, tmp_path)
 
 
 def generates(sharding):

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -11,6 +11,7 @@ from shardtrain.dryrun.capacity.cuda import cuda_kernels
 from shardtrain.dryrun.capacity.memory import MemoryTracker
 from shardtrain.dryrun.capacity.meter import STEPS, Counts, Meter
 from shardtrain.dryrun.capacity.placeholders import PlaceholderMode
+from shardtrain.dryrun.capacity.shapes import ShapeCache
 from shardtrain.dryrun.capacity.stage import Attempt, check_capacity
 from shardtrain.dryrun.feed import SEARCHED, Feed, own_batch
 from shardtrain.dryrun.in_process import Weightless, one_rank_of
@@ -22,13 +23,16 @@ from shardtrain.dryrun.settings import Check
 from shardtrain.engine.engine import Engine, engine_of
 from shardtrain.plan.plan import Plan
 
+if TYPE_CHECKING:
+    from shardtrain.dryrun.capacity.in_flight import InFlight
+
 _MOST_WINDOWS = 6
 
 
 def check_fit_capacity(job: TrainerJob, plan: Plan, check: Check, stage: Stage) -> None:
     with closing(Feed(largest=True)) as feed:
         seen = f"any of the first {SEARCHED}"
-        check_capacity(partial(_attempt, job, feed), seen, job, plan, check, stage)
+        check_capacity(partial(_attempt, job, feed, ShapeCache()), seen, job, plan, check, stage)
 
 
 class _Measured(Weightless):
@@ -56,22 +60,31 @@ class _FitMeter(Meter, Callback):
         super().__init__(memory, on_cuda)
         self._feed = feed
         self._window: list[Counts] = []
-        self._batches = self._last_step_began = self._longest_window = 0
+        self._in_flight: InFlight | None = None
+        self._batches = self._last_step_began = self._longest_window = self._second_window_ends = 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._accumulation = trainer.accumulate_grad_batches
         self._feed.attach(trainer, own_batch)
-        self.watch_model(pl_module, engine := cast(Engine, engine_of(pl_module)))
-        # A first, a middle and a last batch stand for any accumulation, once a pipeline is full.
-        self._stages = engine.plan.mesh.pipeline
-        ahead = engine.plan.schedule.ahead(0)
-        self._length = int(min(ahead, self._accumulation)) + 3
+        self.watch_model(pl_module, cast(Engine, engine_of(pl_module)))
         for optimizer in trainer.optimizers:
             optimizer.register_step_post_hook(self.label_step)
             self.watch_optimizer(optimizer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.accumulate_grad_batches = min(self._accumulation, self._length)
+        self._accumulation = int(min(trainer.accumulate_grad_batches, trainer.num_training_batches))
+        self._length = 3  # a first, a middle and a last batch stand for any accumulation
+        if (pipeline := self._engines[0].pipeline) is not None:
+            from shardtrain.dryrun.capacity.in_flight import InFlight
+            from shardtrain.dryrun.capacity.one_stage import learn_alike_blocks_once
+
+            learn_alike_blocks_once(pipeline)
+            stage, window = pipeline.world.coords[0].pipeline, self._accumulation
+            self._in_flight = InFlight(pipeline.executor, stage, window, self._memory, self.counts)
+            self._length = self._in_flight.length
+        trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, self._length)
+        # A stage's first window is not measured, so one batch will do for it.
+        if self._in_flight is not None and 1 < self._length < trainer.num_training_batches:
+            self._second_window_ends, trainer.accumulate_grad_batches = 1 + self._length, 1
         self._memory.forget_peak()
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
@@ -82,8 +95,14 @@ class _FitMeter(Meter, Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self._batches += 1
         self._window.append(self.counts() - self._before)
+        if self._in_flight is not None:
+            self._in_flight.after_batch(self._window)
         if self.stepped:
             self._end_step()
+            if self.steps == 1 and self._second_window_ends:
+                trainer.accumulate_grad_batches = self._second_window_ends
+                for optimizer in trainer.optimizers:  # Lightning takes the window for begun
+                    trainer.lightning_module.optimizer_zero_grad(0, 0, optimizer)
         if self.steps >= STEPS or self._batches >= _MOST_WINDOWS * self._length:
             trainer.should_stop = True
 
@@ -93,16 +112,17 @@ class _FitMeter(Meter, Callback):
     def _end_step(self) -> None:
         window, self._window, self.stepped = self._window, [], False
         self.steps += 1
-        if self._stages > 1 and self.steps == 1:  # it has run the other stages' blocks too
-            self._memory.forget_peak()
-        if len(window) == self._length:
-            window += [window[-2]] * max(self._accumulation - self._length, 0)
+        if self._in_flight is not None and self.steps == 1:
+            self._memory.forget_peak()  # it has run the other stages' blocks too
+        if len(window) == self._length < self._accumulation:
+            one = window[-2] if self._in_flight is None else self._in_flight.of_one
+            window += [one] * (self._accumulation - self._length)
         if len(window) >= self._longest_window:  # an epoch's end cuts one short
             self._longest_window, self.per_step = len(window), sum(window, Counter())
 
 
-def _attempt(job: TrainerJob, feed: Feed, rank: int, assume: bool) -> Attempt:
-    module, mode = weightless_module(job), PlaceholderMode(assume)
+def _attempt(job: TrainerJob, feed: Feed, shapes: ShapeCache, rank: int, assume: bool) -> Attempt:
+    module, mode = weightless_module(job), PlaceholderMode(assume, shapes)
     meter = _FitMeter(mode.memory, feed, job.on_cuda)
     attempt = Attempt(module, mode, meter)
     args = job.make_trainer_args()

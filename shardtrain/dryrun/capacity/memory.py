@@ -2,9 +2,10 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 from torch import Tensor
@@ -34,7 +35,7 @@ class MemoryTracker:
     def __init__(self) -> None:
         self._allocations: list[Allocation] = []
         self._live: dict[int, tuple[Allocation, object]] = {}
-        self._total = self.peak = self._peak_time = 0
+        self.total = self.peak = self._peak_time = 0
         self._part: str | None = None  # of what is allocated now
 
     @property
@@ -48,18 +49,28 @@ class MemoryTracker:
     def track(self, tensor: Tensor, *, known: bool = True) -> Allocation:
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._live:
-            allocation = Allocation(storage.nbytes(), self.now, known, self._part)
-            self._allocations.append(allocation)
+            allocation = self._allocate(storage.nbytes(), known)
             self._live[key] = allocation, weakref.ref(storage, lambda _: self._leave(key))
-            self._total += allocation.size
-            if self._total > self.peak:
-                self.peak, self._peak_time = self._total, allocation.born
         return self._live[key][0]
 
+    def reserve(self, size: int) -> Callable[[], None]:
+        """Count bytes that no tensor holds, until the result is called."""
+        return partial(self._free, self._allocate(size, known=False))
+
+    def _allocate(self, size: int, known: bool) -> Allocation:
+        self._allocations.append(allocation := Allocation(size, self.now, known, self._part))
+        self.total += size
+        if self.total > self.peak:
+            self.peak, self._peak_time = self.total, allocation.born
+        return allocation
+
     def _leave(self, key: int) -> None:
-        allocation, _ = self._live.pop(key)
-        allocation.died = self.now
-        self._total -= allocation.size
+        self._free(self._live.pop(key)[0])
+
+    def _free(self, allocation: Allocation) -> None:
+        if allocation.died == inf:
+            allocation.died = self.now
+            self.total -= allocation.size
 
     @contextmanager
     def labelling_buckets(self) -> Iterator[None]:
@@ -85,7 +96,7 @@ class MemoryTracker:
             yield
 
     def forget_peak(self) -> None:
-        self.peak, self._peak_time = self._total, self.now - 1
+        self.peak, self._peak_time = self.total, self.now - 1
 
     def label_lasting(self, born_before: int, part: str) -> None:
         for allocation, _ in list(self._live.values()):

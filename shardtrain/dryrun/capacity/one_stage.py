@@ -1,20 +1,25 @@
 """Answers for the other stages of a pipeline, so that one can be measured alone."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtrain.comm.world import Pending, World
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.pipeline import forms, state
+from shardtrain.parallel.pipeline.outlines import Outlines
+from shardtrain.parallel.pipeline.owner import Pipeline
 from shardtrain.parallel.pipeline.placeholder import Placeholder, become
 from shardtrain.parallel.pipeline.tracing import Call, Trace
 from shardtrain.parallel.pipeline.values import Value, Values
 from shardtrain.patching import patched
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
+
+_NUMBERING = re.compile("(^|_)(idx|index|id)$")
 
 
 @contextmanager
@@ -37,6 +42,29 @@ def other_stages_answering() -> Iterator[None]:
         yield
 
 
+def learn_alike_blocks_once(pipeline: Pipeline) -> None:
+    """Of other stages' blocks, those that are built alike are taken to return the same shapes."""
+    known: dict[object, dict[Hashable, Outlines]] = {}
+    stage, stage_of = pipeline.world.coords[0].pipeline, pipeline.executor.schedule.stage_of
+    for block in pipeline.blocks:
+        if stage_of(block.chunk) != stage:
+            block.outlines = known.setdefault(_build_of(block.module), {})
+
+
+def _build_of(block: nn.Module) -> object:
+    settings = [
+        (name, key, value)
+        for name, module in block.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, int | float | str) and not _NUMBERING.search(key)
+    ]
+    return (
+        repr(block),
+        tuple(settings),
+        tuple(p.shard.layout.shape for p in block.parameters() if isinstance(p, Sharded)),
+    )
+
+
 def _blank(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Placeholder):
         return tensor
@@ -56,7 +84,7 @@ def _fill_in(values: Values, live: dict[int, tuple[Tensor, Value]]) -> None:
     for tensor, _ in live.values():
         if isinstance(tensor, Placeholder):
             with torch.no_grad():
-                become(tensor, _blank(tensor))
+                become(tensor, _blank(tensor), values.world)
 
 
 def _used_or_elsewhere(parameters: Sequence[Sharded], world: World) -> set[int]:

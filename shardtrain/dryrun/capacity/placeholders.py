@@ -35,14 +35,14 @@ class PlaceholderMode(_torch.TorchDispatchMode):
 
     has_no_values = True
 
-    def __init__(self, assume: bool) -> None:
+    def __init__(self, assume: bool, shapes: ShapeCache | None = None) -> None:
         """`assume` answers the questions about placeholders that logging and guards ask."""
         super().__init__()
         self.memory, self.modules = MemoryTracker(), ModuleTracker()
         self.guesses: dict[str, None] = {}
         self.assumed = False
         self._assume, self._number = assume, 1  # a guessed number may be a divisor
-        self._shapes = ShapeCache()
+        self._shapes = shapes or ShapeCache()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -3,6 +3,8 @@
 No unsharded run draws those masks, so in both runs such dropout keeps every element.
 """
 
+import threading
+
 from torch import Tensor, nn
 
 from shardtrain import _torch
@@ -17,14 +19,15 @@ from shardtrain.trees import Tree
 class SplitDropout:
     """Learns in the sharded run which modules draw inside a split, and tells every later run."""
 
-    def __init__(self, modules: ModuleTracker) -> None:
-        self._modules = modules
+    def __init__(self, modules: ModuleTracker, *, staged: bool) -> None:
+        self._modules, self._staged = modules, staged
+        self._own = threading.local()  # simulated stages are threads
         self.shapes: dict[str, str] = {}  # by module: those that draw in a split, and what first
         self.not_split: set[str] = set()  # where peers drop differently from a whole activation
         self.other_draws: set[str] = set()  # places in a split that draw something else
         self.kept_in_stages = False
         self._drew: set[str] = set()
-        self._split = self._staged = False
+        self._split = False
         self._compared: set[str] = set()
 
     @property
@@ -33,14 +36,16 @@ class SplitDropout:
         return bool(self._drew & self.shapes.keys())
 
     def follow(self, root: nn.Module, world: World, *, sharded: bool) -> None:
-        self._root, self._world, self._drew = root, world, set()
-        self._split, self._staged = sharded and world.mesh.tensor > 1, world.mesh.pipeline > 1
+        self._root, self._own.world, self._drew = root, world, set()
+        self._split = sharded and world.mesh.tensor > 1
 
     def keeps_everything(self, func: Op, tensor: Tensor) -> bool:
+        if (world := getattr(self._own, "world", None)) is None:
+            return False
         if self._staged:  # each stage draws from a stream of its own
             if func is aten.bernoulli_.float:
                 self.kept_in_stages = True
-            elif self._world.scope == "stage" and "attention" not in func.__name__:
+            elif world.scope == "stage" and "attention" not in func.__name__:
                 self.other_draws.add(places.place(places.caller()))
             return func is aten.bernoulli_.float
         if not self._split and not self.shapes:
@@ -51,7 +56,7 @@ class SplitDropout:
             if in_split and "attention" not in func.__name__:  # it is tagged as random regardless
                 self.other_draws.add(places.place(places.caller()))
             return False
-        name, shape = self._modules.innermost, str(list(self._world.split(tensor)[0].shape))
+        name, shape = self._modules.innermost, str(list(world.split(tensor)[0].shape))
         if in_split and name not in self.shapes:
             self.shapes[name] = shape
             if name in self._drew:

@@ -28,8 +28,15 @@ class FitRecording(Callback):
         start: Callable[[Trainer, LightningModule], Recorder],
         weigh_losses: Callable[[], bool],
         seed_of: Callable[[int], int],
+        *,
+        by_window: bool,
     ) -> None:
-        """Ranks that share a batch weigh their losses, so that their gradients still differ."""
+        """Ranks that share a batch weigh their losses, so that their gradients still differ.
+
+        With `by_window`, values are read only when a window ends, as a pipeline's arrive then.
+        """
+        self._by_window, self._in_window = by_window, False
+        self._losses: list[tuple[int, Tensor]] = []  # with their batches
         self._steps, self._start = steps, start
         self._weigh_losses, self._seed_of = weigh_losses, seed_of
 
@@ -40,19 +47,19 @@ class FitRecording(Callback):
         # The one place between a complete gradient and the update, with clipping inside it.
         clip = internals.after_closure.get(trainer)
         internals.after_closure.set(trainer, partial(self._clip, clip))
-        # A pipeline's values reach all its stages only then.
-        self._flush = getattr(strategy, "_flush_pipeline", lambda: None)
         self._seed()
         self._recorder.keep_weights()
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
-        self._recorder.begin_batch()
+        self._recorder.begin_batch(keep_state=not self._in_window)
+        self._in_window = self._by_window and internals.is_accumulating(trainer)
         self._seed()
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self._recorder.remove_probes()
         self._keep_trace()
-        self._recorder.keep_of_each_rank("logged value", trainer.callback_metrics)
+        if not self._in_window:
+            self._recorder.keep_of_each_rank("logged value", trainer.callback_metrics)
         if self._recorder.record.batches >= self._steps * trainer.accumulate_grad_batches:
             trainer.should_stop = True  # Lightning validates, and then stops
         trainer.should_stop |= trainer.global_step >= trainer.max_steps > 0
@@ -69,6 +76,7 @@ class FitRecording(Callback):
         self._recorder.keep_of_each_rank("logged value", trainer.callback_metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep_losses()
         self._recorder.keep_state()
 
     def _seed(self) -> None:
@@ -96,10 +104,16 @@ class FitRecording(Callback):
                 lambda at: torch.tensor(2 * share * (1 + mesh.data_rank(at)), dtype=dtype)
             )
         result = backward(loss, *args, **kwargs)
-        self._flush()
+        self._losses.append((self._recorder.record.batches, unweighed.detach().clone()))
         # Not earlier: a rank that waited here could not serve the units that others still run.
-        self._recorder.keep_of_each_rank("loss", {"": unweighed})
+        if not self._in_window:
+            self._keep_losses()
         return result
+
+    def _keep_losses(self) -> None:
+        while self._losses:
+            batch, loss = self._losses.pop(0)
+            self._recorder.keep_of_each_rank("loss", {"": loss}, batch)
 
     def _clip(self, clip: Hook, model: object, optimizer: Optimizer) -> None:
         self._recorder.keep_gradients("gradient", optimizer)

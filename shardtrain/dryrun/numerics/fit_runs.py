@@ -1,9 +1,11 @@
 """One run of the job through a Trainer's loop, sharded or not."""
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
@@ -30,6 +32,7 @@ class Ranks:
     share_a_batch: Callable[[], bool] = lambda: False
     seed_of: Callable[[int], int] = lambda data_rank: data_rank
     building: Callable[[], AbstractContextManager[None]] = nullcontext
+    launch: Callable[[Callable[[], Run]], Run] = operator.call  # once for each simulated stage
 
 
 class TrainerRunner(Runner[TrainerJob]):
@@ -48,7 +51,18 @@ class TrainerRunner(Runner[TrainerJob]):
 
     @override
     def run(self, leader: Record | None, precision: str | None, on: Ranks | None = None) -> Run:
-        job, run, sharded, tracking = self.job_in(precision), Run(), leader is None, ExitStack()
+        job, sharded = self.job_in(precision), leader is None
+        try:
+            with nullcontext(on) if on else self.ranks(job, sharded=sharded) as ranks:
+                return ranks.launch(partial(self._fit, job, ranks, leader, precision))
+        except Exception as error:
+            self.on_error(error, run := Run(error=error), sharded)
+            return run
+
+    def _fit(
+        self, job: TrainerJob, ranks: Ranks, leader: Record | None, precision: str | None
+    ) -> Run:
+        run, sharded, tracking = Run(), leader is None, ExitStack()
         changes = {"precision": precision} if precision else {}
 
         def start(trainer: Trainer, module: LightningModule) -> Recorder:
@@ -61,17 +75,18 @@ class TrainerRunner(Runner[TrainerJob]):
         def failed(trainer: object, module: object, error: BaseException) -> None:
             self.on_error(error, run, sharded)
 
+        recording = FitRecording(
+            self.steps, start, ranks.share_a_batch, ranks.seed_of, by_window=job.mesh.pipeline > 1
+        )
+        hooks = [LambdaCallback(on_exception=failed), recording]
         try:
-            with nullcontext(on) if on else self.ranks(job, sharded=sharded) as ranks:
-                recording = FitRecording(self.steps, start, ranks.share_a_batch, ranks.seed_of)
-                hooks = [LambdaCallback(on_exception=failed), recording]
-                with self._prepared(job, ranks, hooks, changes, sharded) as (trainer, module, data):
-                    with tracking:
-                        trainer.fit(module, **data)
-                    run.bits = narrowest_bits(trainer.precision, module, job)
-                    run.has_validation = RunningStage.VALIDATING in self.feed.sources
-                    if sharded and not precision:
-                        run.round_trip = self._resume(job, ranks, trainer)
+            with self._prepared(job, ranks, hooks, changes, sharded) as (trainer, module, data):
+                with tracking:
+                    trainer.fit(module, **data)
+                run.bits = narrowest_bits(trainer.precision, module, job)
+                run.has_validation = RunningStage.VALIDATING in self.feed.sources
+                if sharded and not precision:
+                    run.round_trip = self._resume(job, ranks, trainer)
         except Exception as error:
             run.error = error
             self.on_error(error, run, sharded)

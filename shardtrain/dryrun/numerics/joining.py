@@ -22,7 +22,8 @@ class BatchJoiner:
         self.alike: bool | None = None  # whether the data ranks' first batches were equal
 
     def serve(self, world: SimulatedWorld, batches: Batches) -> Tree:
-        coords = [(0 if self.shared else rank, peer) for rank, peer in data_coords_of(world)]
+        readers = data_coords_of(world.mesh, world.coords)
+        coords = [(0 if self.shared else rank, peer) for rank, peer in readers]
         own = [batches[coord] if coord in batches else batches[coord[0], 0] for coord in coords]
         with _torch.without_modes():
             if self.alike is None:

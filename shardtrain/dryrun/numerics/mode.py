@@ -1,6 +1,7 @@
 """LocalTensorMode, made fit for ordinary training code."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -38,7 +39,7 @@ class SimulationMode(_torch.LocalTensorMode):
         self._count, self._modules = ranks, modules
         self._copies = RankCopies(ranks)
         self._guard = MemoryGuard()
-        self._pause = ExitStack()
+        self._pauses = threading.local()  # simulated stages are threads
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -47,15 +48,12 @@ class SimulationMode(_torch.LocalTensorMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Until `resume`, new tensors are plain: the model and the data are built only once."""
-        # The mode's own would move the generator to a simulated rank's state.
-        own_seed = patched(torch, "initial_seed", torch.default_generator.initial_seed)
-        with self._pause:
-            self._pause.enter_context(_torch.without_dispatch_modes())
-            self._pause.enter_context(own_seed)
+        with ExitStack() as self._pauses.own:
+            self._pauses.own.enter_context(_torch.without_dispatch_modes())
             yield
 
     def resume(self) -> None:
-        self._pause.close()
+        self._pauses.own.close()
 
     def __torch_dispatch__(
         self, func: Op, types: Args, args: Args = (), kwargs: Tree = None
@@ -156,10 +154,12 @@ class SimulationMode(_torch.LocalTensorMode):
             self.guesses.setdefault(places.place(frame), kind)
 
     @contextmanager
-    def answering(self, world: World) -> Iterator[None]:
+    def answering(self, *worlds: World) -> Iterator[None]:
         """Mend what reads and replaces a tensor's values without passing through dispatch."""
         with ExitStack() as stack:
-            stack.enter_context(patched(world, "split", partial(self._split, world.split)))
+            for world in worlds:
+                stack.enter_context(patched(world, "split", partial(self._split, world.split)))
+            stack.enter_context(patched(torch, "initial_seed", partial(_seed, torch.initial_seed)))
             # `torch.tensor([a, b])` asks its items for their numbers with dispatch switched off.
             for name in ("tolist", "numpy", "__float__", "__int__", "__index__"):
                 stack.enter_context(patched(LocalTensor, name, self._from_first_rank(name)))
@@ -205,6 +205,13 @@ class SimulationMode(_torch.LocalTensorMode):
 
 
 _get_data, _set_data = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _seed(of_the_mode: Callable[[], int]) -> int:
+    """During a pause, the mode's own would move the generator to a simulated rank's state."""
+    return (
+        of_the_mode() if _torch.inside_dispatch_mode() else torch.default_generator.initial_seed()
+    )
 
 
 def _contiguous(

@@ -65,8 +65,9 @@ class Recorder:
         self._probes: list[RemovableHandle] = []
         self._weights: dict[str, FullTensor] = {}
 
-    def begin_batch(self) -> None:
-        self.keep_state()
+    def begin_batch(self, *, keep_state: bool = True) -> None:
+        if keep_state:
+            self.keep_state()
         self.record.batches += 1
         self._modules.trace.clear()
         if self.record.batches == 1 and self.world.mesh.pipeline == 1:  # where each rank has them
@@ -106,15 +107,17 @@ class Recorder:
         self.keep_weights()
         self._keep("buffer", full_tensors(self.world, dict(self._module.named_buffers())))
 
-    def keep_of_each_rank(self, what: str, tensors: dict[str, Tensor]) -> None:
+    def keep_of_each_rank(
+        self, what: str, tensors: dict[str, Tensor], batch: int | None = None
+    ) -> None:
         given = ((name, t) for name, t in tensors.items() if isinstance(t, Tensor))
         plain = [(name, t.detach().clone()) for name, t in given if _is_plain(t)]
         by_rank = [dict(own) for own in of_every_rank(self.world, plain)]
-        names = [name for name in by_rank[0] if all(name in own for own in by_rank)]
-        self._keep(what, {name: [own[name] for own in by_rank] for name in names})
+        names = [name for own in by_rank[:1] for name in own if all(name in o for o in by_rank)]
+        self._keep(what, {name: [own[name] for own in by_rank] for name in names}, batch)
 
-    def _keep(self, what: str, values: dict[str, Any]) -> Moment:
-        key = self.record.batches, what
+    def _keep(self, what: str, values: dict[str, Any], batch: int | None = None) -> Moment:
+        key = batch or self.record.batches, what
         self._repeats[key] += 1
         moment = Moment(*key, self._repeats[key])
         self.record.moments[moment] = values

@@ -35,7 +35,7 @@ class Runner(ABC, Generic[AnyJob]):
     def __init__(self, job: AnyJob, steps: int) -> None:
         self.job, self.steps = job, steps
         self.modules = ModuleTracker()
-        self.dropout = SplitDropout(self.modules)
+        self.dropout = SplitDropout(self.modules, staged=job.mesh.pipeline > 1)
         self.unsteady: set[str] = set()  # logged values that no run repeats
         # Called, perhaps twice, as soon as a run has an error, with whether it is sharded.
         self.on_error: Callable[[BaseException, Run, bool], None] = lambda *_: None

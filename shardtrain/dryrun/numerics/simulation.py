@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from shardtrain import _torch
-from shardtrain.comm.simulated import simulate
+from shardtrain.comm.simulated import SimulatedWorld, simulate
 from shardtrain.dryrun import places
 from shardtrain.dryrun.batches import with_tensors
 from shardtrain.dryrun.feed import Batches, RankReader
@@ -26,6 +26,7 @@ from shardtrain.dryrun.numerics.mode import SimulationMode, SimulatorLimit
 from shardtrain.dryrun.numerics.recorder import Record
 from shardtrain.dryrun.numerics.reference import Unsharded
 from shardtrain.dryrun.numerics.runs import Run
+from shardtrain.dryrun.numerics.stage_threads import StageThreads
 from shardtrain.dryrun.operators import Args, Op
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Mesh
@@ -75,6 +76,34 @@ class _Simulated(InProcess, MeshStrategy):
 
 class _Sharded(_Simulated, ShardedStrategy):
     """The strategy under test."""
+
+
+class _Staged(_Sharded):
+    """One stage of it, whose Python runs as the stage's first rank."""
+
+    threads: StageThreads
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        world, rank = self.threads.world(), super().global_rank
+        return rank if RankReader.acting else world.mesh.rank(world.coords[0])
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        self.threads.admit(model)
+        super().connect(model)
+
+    @override
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.threads.watch(self._module)
+        self.barrier("starting to train")
+
+    @override
+    def on_train_end(self) -> None:
+        self.threads.stop_watching()
+        super().on_train_end()
 
 
 class _Reference(_Simulated, Unsharded):
@@ -131,31 +160,43 @@ class SimulatedRunner(TrainerRunner):
     def ranks(self, job: TrainerJob, *, sharded: bool) -> Iterator[Ranks]:
         if not sharded:
             job = replace(job, mesh=Mesh(shard=job.mesh.size("data")))
-        mode, joiner = SimulationMode(job.mesh.size(), self.modules), self.joiner
+        stage, joiner = replace(job.mesh, pipeline=1), self.joiner
+        mode = SimulationMode(stage.size(), self.modules)
         mode.guesses, mode.instead_of_drawing = self.guesses, self.dropout.keeps_everything
+        threads = StageThreads(job.mesh, mode) if job.mesh.pipeline > 1 else None
+
+        def world() -> SimulatedWorld:
+            return alone if threads is None else threads.world()
 
         def new_strategy() -> MeshStrategy:
-            config = job.pinned_config
-            strategy = _Sharded(config, **job.strategy_args) if sharded else _Reference(config)
+            config, arguments = job.pinned_config, job.strategy_args
+            strategy: _Simulated
+            if threads is not None:  # a saving thread would not be of any stage
+                arguments = {key: own for key, own in arguments.items() if key != "async_save"}
+                strategy = _Staged(config, **arguments)
+                strategy.threads = threads
+            else:
+                strategy = _Sharded(config, **arguments) if sharded else _Reference(config)
             strategy.mode = mode
-            return strategy.in_world(world)
+            return strategy.in_world(world())
 
         def building() -> AbstractContextManager[None]:
-            world.reseed(lambda at: 1)  # for the weights that `configure_model` draws
+            world().reseed(lambda at: 1)  # for the weights that `configure_model` draws
             return mode.paused()
 
         with (
-            simulate(job.mesh, mode) as world,
-            mode.answering(world),
+            simulate(stage, mode) as alone,
+            mode.answering(alone, *threads.worlds if threads else ()),
             patched(dist, "get_rank", partial(_asked_for_rank, mode)),
         ):
-            yield Ranks(
+            ranks = Ranks(
                 job.mesh.size(),
                 new_strategy,
-                partial(joiner.serve, world),
+                lambda batches: joiner.serve(world(), batches),
                 share_a_batch=lambda: bool(joiner.shared or joiner.alike),
                 building=building,
             )
+            yield ranks if threads is None else replace(ranks, launch=threads.run)
 
     @override
     def is_own_limit(self, error: Exception) -> bool:
@@ -182,6 +223,9 @@ class SimulatedRunner(TrainerRunner):
         """Whether real ranks would run different code, where simulated ones have run the same."""
         if self.job.mesh.size() == 1:
             return None
+        error = simulated.error
+        if self.job.mesh.pipeline > 1 and error is not None and self.is_own_limit(error):
+            return Divergence(places.described(error))
         places_of = {kind: place for place, kind in reversed(self.guesses.items())}
         if "branch" in places_of:
             return Divergence(f"Ranks take different branches at {places_of['branch']}.")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.simulated_stage import SimulatedStage
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import Mesh
@@ -25,7 +26,9 @@ class FullTensor(NamedTuple):
 
 
 def of_every_rank(world: World, value: Tree) -> list[Tree]:
-    """Every rank must call this."""
+    """Every rank must call this. Of simulated stages, only the first gets anything."""
+    if isinstance(world, SimulatedStage):
+        return world.collect(value)
     if len(world.coords) == world.mesh.size():
         return world.split(value)
     gathered = [None] * world.mesh.size()
@@ -43,7 +46,7 @@ def full_tensors(world: World, tensors: Mapping[str, Tensor | None]) -> dict[str
     by_rank = [dict(own) for own in of_every_rank(world, list(held.items()))]
     found = {}
     with _torch.without_modes(), torch.inference_mode(False):
-        for name in by_rank[0]:
+        for name in by_rank[0] if by_rank else ():
             if isinstance(tensor := tensors[name], Sharded):
                 parts = [own[name] for own in by_rank]
                 found[name] = _assembled(parts, tensor.shard.layout, world.mesh)

@@ -5,7 +5,7 @@ functions that neither write a weight nor return a view of it take this way.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +61,7 @@ class GradientSums:
 
     def substituted(
         self, func: Function, args: Args, kwargs: Kwargs, *, sliced: bool
-    ) -> tuple[list[object], Kwargs] | None:
+    ) -> tuple[list[Any], Kwargs] | None:
         """The arguments with leaves in place of parameters, if this call can take the short cut."""
         if not (self.is_on and (sliced or func in _ONLY_READING)) or loans.by_shard or loans.audits:
             return None

@@ -42,10 +42,8 @@ class Agreement:
         for tensor in tensors:
             with torch.no_grad(), _torch.without_function_handlers():
                 if tensor.numel() and tensor.layout == torch.strided:
-                    # A mask's minus infinity would drown all else.
-                    tame = tensor.clamp(-1e9, 1e9) if tensor.is_floating_point() else tensor
-                    new = write_check.fingerprint(None, tame, self._world.device)
-                    self._prints[what] = self._prints[what] + new if what in self._prints else new
+                    total = self._prints.get(what, 0)
+                    self._prints[what] = self._world.each(_add, total, tensor, self._world.device)
 
     def note_logged(self, name: str, value: Tensor) -> None:
         """It may well differ, as a time does, so that is no error."""
@@ -53,19 +51,36 @@ class Agreement:
         self.note(what, None, [value])
 
     def check(self) -> None:
-        prints = torch.stack(list(self._prints.values())).tolist() if self._prints else []
-        own = self._constants, dict(zip(self._prints, prints, strict=True)), self._only_logged
-        first, *others = self._world.gather_objects(own, "comparing inputs", "pipeline")
-        for stage, (constants, theirs, only_logged) in enumerate(others, 1):
-            for what in {**first[0], **constants}:
-                one, other = (found.get(what, [0.0, 0.0]) for found in (first[1], theirs))
-                if first[0].get(what) == constants.get(what) and write_check.agree(one, other):
-                    continue
+        world, prints = self._world, list(self._prints.values())
+        numbers = world.each(lambda at, own: torch.stack(own).tolist() if own else [], prints)
+        own = self._constants, list(self._prints), numbers, self._only_logged
+        first, *others = world.gather_objects(own, "comparing inputs", "pipeline")
+        for stage, (constants, names, theirs, only_logged) in enumerate(others, 1):
+            differing = [
+                w for w in {**first[0], **constants} if first[0].get(w) != constants.get(w)
+            ]
+            for one, other in zip(world.split(first[2]), world.split(theirs), strict=True):
+                differing += _differing(
+                    dict(zip(first[1], one, strict=True)), dict(zip(names, other, strict=True))
+                )
+            for what in (what for what in {**first[0], **constants} if what in differing):
                 words = f"Pipeline stages 0 and {stage} have different values for {what}. {_CAUSE}"
-                if what not in first[2] | only_logged:
+                if what not in first[3] | only_logged:
                     raise ShardingError(words)
                 warnings.warn(words, stacklevel=2)
         self.forget()
 
     def forget(self) -> None:
         self._constants, self._prints, self._only_logged = {}, {}, set()
+
+
+def _add(at: object, total: Tensor | int, tensor: Tensor, device: torch.device) -> Tensor:
+    # A mask's minus infinity would drown all else.
+    tame = tensor.clamp(-1e9, 1e9) if tensor.is_floating_point() else tensor
+    return total + write_check.fingerprint(at, tame, device)
+
+
+def _differing(one: dict[str, list[float]], other: dict[str, list[float]]) -> list[str]:
+    nothing = [0.0, 0.0]
+    pairs = ((what, one.get(what, nothing), other.get(what, nothing)) for what in one | other)
+    return [what for what, mine, theirs in pairs if not write_check.agree(mine, theirs)]

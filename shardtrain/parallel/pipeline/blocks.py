@@ -49,8 +49,8 @@ class Block:
     """
 
     def __init__(self, name: str, module: nn.Module, chunk: int, call: Function) -> None:
-        self._name, self._module, self._chunk, self._call = name, module, chunk, call
-        self._outlines: dict[Hashable, Outlines] = {}
+        self._name, self.module, self.chunk, self._call = name, module, chunk, call
+        self.outlines: dict[Hashable, Outlines] = {}
         self._caches: WeakIdKeyDictionary = WeakIdKeyDictionary()  # that it has filled
         self._writes_to: set[type] = set()  # kinds of object
         self._attributes = Attributes(name)
@@ -58,34 +58,34 @@ class Block:
 
     def look_again(self) -> None:
         """For modules and parameters that have been replaced."""
-        self._named = list(self._module.named_modules())
+        self._named = list(self.module.named_modules())
         self._modules = [module for _, module in self._named]
-        self._parameters = list(self._module.parameters())
+        self._parameters = list(self.module.parameters())
 
     def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:
         # Ranks that wait for another stage could not serve a unit that they have skipped.
         trace.world.agree(CallingBlock(f"calling {self._name}"))
         if trace.changed:
             for value in (*_objects_in(args, kwargs), *arguments.held_by(self._modules)):
-                if (change := trace.changed.get(id(value))) and change[2] != self._chunk:
+                if (change := trace.changed.get(id(value))) and change[2] != self.chunk:
                     _refuse_passing_on(change[1], value, self._name)
         hooks, given = self._users_hooks(), Arguments(args, kwargs)
         with _torch.without_function_handlers():
             trainable = tuple([parameter.requires_grad for parameter in self._parameters])
-        kind = given.kind, forms.modes(trace.world.device), self._module.training
+        kind = given.kind, forms.modes(trace.world.device), self.module.training
         key = kind, trainable, tuple([hook[:2] for hook in hooks])
-        outlines = self._outlines.get(key) or self._outlines.setdefault(key, Outlines())
+        outlines = self.outlines.get(key) or self.outlines.setdefault(key, Outlines())
         known = outlines.get(given.shapes)
         run: Function = partial(self._run, _Occasion(trace, hooks, stance, known is None))
-        if (own := trace.batch.passes.get(self._chunk)) and own.is_queued:
+        if (own := trace.batch.passes.get(self.chunk)) and own.is_queued:
             run = self._attributes.as_they_are_now(self._modules, run, is_awaited=known is None)
-        call = Call(f"the output of {self._name}", self._chunk, run, [], known)
+        call = Call(f"the output of {self._name}", self.chunk, run, [], known)
         if (
             torch.is_grad_enabled()
         ):  # training cannot wait for each block, and has no use for a cache
             output, fired = trace.run(call, given)
         else:
-            with arguments.mirrored(_objects_in(args, kwargs), trace, self._chunk, self._name):
+            with arguments.mirrored(_objects_in(args, kwargs), trace, self.chunk, self._name):
                 output, fired = trace.run(call, given)
         if known is None:
             outlines.add(given.shapes, call.outline)
@@ -156,9 +156,9 @@ class Block:
                 continue
             if occasion.is_awaited:
                 self._writes_to.add(type(value))
-            elif trace.batch.passes[self._chunk].is_queued and type(value) not in self._writes_to:
+            elif trace.batch.passes[self.chunk].is_queued and type(value) not in self._writes_to:
                 refuse_late_change(self._name, f"a tensor in a {type(value).__name__}")
-            trace.changed[id(value)] = value, self._name, self._chunk
+            trace.changed[id(value)] = value, self._name, self.chunk
         if list(map(id, tensors_in(containers))) != passed:
             raise ShardingError(
                 f"{self._name} changes a list or dict among its arguments, which other pipeline"

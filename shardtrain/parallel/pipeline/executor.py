@@ -14,7 +14,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.micro_batch import MicroBatch
 from shardtrain.parallel.pipeline.values import Values
 from shardtrain.patching import patched
-from shardtrain.plan.schedule import Cursor, Schedule
+from shardtrain.plan.schedule import Action, Cursor, Schedule
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
 
@@ -126,14 +126,14 @@ class Executor:
 
     def _run_due(self, *, is_end: bool) -> None:
         with self._world.within_stage(), torch.inference_mode(False), torch.enable_grad():
-            for is_backward, number, chunk in self._cursor.due(self._count, is_end=is_end):
-                batch = self._in_flight[number]
-                if is_backward:
-                    self._backward(batch, chunk)
-                    if not batch.passes:
-                        del self._in_flight[number]
-                else:
-                    self._forward(batch, chunk)
+            for action in self._cursor.due(self._count, is_end=is_end):
+                self.run(action)
+
+    def run(self, action: Action) -> None:
+        batch = self._in_flight[action.batch]
+        (self._backward if action.is_backward else self._forward)(batch, action.chunk)
+        if not batch.passes:
+            del self._in_flight[action.batch]
 
     def _forward(self, batch: MicroBatch, chunk: int) -> None:
         own, tied = batch.passes[chunk], self._engine.before_backward

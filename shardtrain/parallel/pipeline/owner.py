@@ -51,7 +51,7 @@ class Pipeline:
         self._stance: Callable[[], AbstractContextManager[object]] = nullcontext
         self._evaluations = count()
         self._has_new_gradients = False
-        self._blocks: list[Block] = []
+        self.blocks: list[Block] = []
         self._replaced: dict[nn.Module, Function | None] = {}
         blocks = {module.get_submodule(name): (name, own) for name, own in plan.blocks}
         entrances = [child for child in module.children() if any(True for _ in child.parameters())]
@@ -60,8 +60,8 @@ class Pipeline:
             call: Function = _torch.call_of(inner)
             if inner in blocks:
                 name, own = blocks[inner]
-                self._blocks.append(Block(name, inner, own, call))
-                call = partial(self._call_block, name, self._blocks[-1])
+                self.blocks.append(Block(name, inner, own, call))
+                call = partial(self._call_block, name, self.blocks[-1])
             _torch.replace_call(inner, partial(self._enter, call))
         if plan.schedule.rounds > 1:
             world.close_ring_of_stages()
@@ -182,7 +182,7 @@ class Pipeline:
         self._state.share()
 
     def _look_at_blocks(self) -> None:
-        for block in self._blocks:
+        for block in self.blocks:
             block.look_again()
 
     @property

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.forms import METADATA, Form, tensors_in
 from shardtrain.tensor.shard import Args, Function, Kwargs
@@ -77,14 +78,33 @@ class Placeholder(Tensor):
         return f"<{self.what} on pipeline stage {self.stage}, of shape {list(self.shape)}>"
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
+class _LocalPlaceholder(Placeholder, _torch.LocalTensor):
+    """Python can change an object's class only to one with the same slots."""
+
+    __slots__ = ()
+
+
+def placeholder_type(replaced: Tensor | None) -> type[Placeholder]:
+    return _LocalPlaceholder if isinstance(replaced, _torch.LocalTensor) else Placeholder
+
+
+def become(tensor: Tensor, other: Tensor, world: World) -> None:
     """In place, so that whoever holds `tensor` has `other`, which is used up."""
-    attributes = {name: vars(other)[name] for name in Placeholder.ATTRIBUTES if name in vars(other)}
+    if isinstance(tensor, _torch.LocalTensor):
+        other = world.own(other)
+    elif isinstance(other, _torch.LocalTensor):  # a plain tensor can differ by simulated rank too
+        with _torch.without_modes():
+            plain = torch.empty(other.shape, dtype=other.dtype)
+        other = plain.copy_(other)
+    names = (*Placeholder.ATTRIBUTES, *_torch.LOCAL_TENSOR_ATTRIBUTES)
+    own, others = ({n: getattr(t, n) for n in names if hasattr(t, n)} for t in (tensor, other))
     _torch.swap_contents(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
-    for name in Placeholder.ATTRIBUTES:
-        vars(tensor).pop(name, None)
-    vars(tensor).update(attributes)
+    for target, old, new in ((tensor, own, others), (other, others, own)):
+        for name in old:
+            delattr(target, name)
+        for name, value in new.items():
+            setattr(target, name, value)
 
 
 def _first(args: Args, kwargs: Kwargs) -> Placeholder:

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
+from shardtrain.plan.layout import Layout
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import Plan
 from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
@@ -39,25 +42,30 @@ def used_anywhere(parameters: Sequence[Sharded], world: World) -> set[int]:
 def complete_gradients(parameters: Sequence[Sharded], world: World) -> None:
     """Sum those of tied weights. Other stages' parameters get a `.grad` without elements, so that
     clipping and optimizers see the same list on every rank."""
-    at = world.coords[0]
     for parameter in (parameters[number] for number in sorted(used_anywhere(parameters, world))):
         shard, layout = parameter.shard, parameter.shard.layout
         if parameter.sharded_grad is None:
             parameter.sharded_grad = Sharded(shard.like(torch.zeros_like(shard.local)))
         if len(layout.stages) > 1:
             gradient = parameter.sharded_grad.shard
-            numel = layout.local_numel(at._replace(pipeline=layout.stages[0]))
-            total = gradient.local.new_zeros(numel, device=world.device)
-            total[: len(gradient.local)] = gradient.local
-            total = world.all_reduce(total, "pipeline", None).wait() if numel else total
-            gradient.local.copy_(total[: len(gradient.local)])
+            total = world.each(_padded, layout, gradient.local, world.device)
+            total = world.all_reduce(total, "pipeline", None).wait()
+            world.each(lambda at, own, total: own.copy_(total[: len(own)]), gradient.local, total)
             gradient.changed()
+
+
+def _padded(at: MeshCoord, layout: Layout, own: Tensor, device: torch.device) -> Tensor:
+    """Zeros on a stage that does not hold it."""
+    numel = layout.local_numel(at._replace(pipeline=layout.stages[0]))
+    total = own.new_zeros(max(numel, 1), device=device)
+    total[: len(own)] = own
+    return total
 
 
 @torch.no_grad()
 def adopt_first_stages(module: nn.Module, world: World) -> None:
     for name, buffer in module.named_buffers():
-        if type(buffer) is Tensor and buffer.layout == torch.strided and buffer.numel():
+        if _torch.is_plain(buffer) and buffer.layout == torch.strided and buffer.numel():
             first = buffer.to(world.device, copy=True, memory_format=torch.contiguous_format)
             tag = f"sharing {name}, of shape {list(buffer.shape)}"
             with torch.inference_mode(buffer.is_inference()):
@@ -87,7 +95,7 @@ class BlockState:
             id(buffer): (f"{name}.{key}", chunk)
             for owner, (name, chunk) in self._owners.items()
             for key, buffer in owner._buffers.items()
-            if type(buffer) is Tensor
+            if _torch.is_plain(buffer)
         }
 
     @torch.no_grad()
@@ -108,15 +116,22 @@ class BlockState:
                 if self._known.get((name, key)) != number:
                     changes[name, key] = self._known[name, key] = number
             for key, tensor in (*module._buffers.items(), *vars(module).items()):
-                if type(tensor) is not Tensor or tensor.layout != torch.strided:
+                if not _torch.is_plain(tensor) or tensor.layout != torch.strided:
                     continue
                 if tensor.numel() <= _SMALL:
                     changes[name, key] = tensor.detach().to("cpu", copy=True)
                 elif key in module._buffers:
-                    found = write_check.fingerprint(None, tensor, tensor.device).tolist()
+                    found = self._world.each(_fingerprint, tensor)
                     if self._known.get((name, key)) != found:
-                        self._known[name, key], changes[name, key] = found, tensor.detach().cpu()
+                        self._known[name, key], changes[name, key] = (
+                            found,
+                            tensor.detach().to("cpu", copy=True),
+                        )
         return changes
+
+
+def _fingerprint(at: object, tensor: Tensor) -> list[float]:
+    return write_check.fingerprint(at, tensor, tensor.device).tolist()
 
 
 def _numbers_of(module: nn.Module) -> Iterator[tuple[str, object]]:

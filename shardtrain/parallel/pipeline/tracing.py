@@ -152,9 +152,9 @@ class Trace(TorchFunctionMode):
         needs: Needs = frozenset().union(*[copy.needs for copy in brought])
         is_real = own is not None and not own.is_queued
         for n, form in zip(call.written, call.outline[1], strict=True):
-            new = cells[n].tensor if is_real else self._placeholder(form, call, cells[n])
+            new = cells[n].tensor if is_real else self._placeholder(form, call, cells[n], given[n])
             if new is not None and new is not given[n]:
-                become(given[n], new)
+                become(given[n], new, self.world)
             value = _new_value(form.bare, call, needs, values)
             if (earlier := values[n]) is not None:
                 value.has_aliases, value.added = earlier.has_aliases, earlier.added
@@ -178,8 +178,10 @@ class Trace(TorchFunctionMode):
         result = outcome.result if has_run else call.outline[0]
         return trees.mapped(result, (Tensor, Form), followed, trees.records)
 
-    def _placeholder(self, form: Form, call: Call, cell: Cell) -> Placeholder:
-        placeholder = self.values.placeholder(form, call.what, self._stage_of(call.chunk))
+    def _placeholder(
+        self, form: Form, call: Call, cell: Cell, replaced: Tensor | None = None
+    ) -> Placeholder:
+        placeholder = self.values.placeholder(form, call.what, self._stage_of(call.chunk), replaced)
         placeholder.cell = cell if call.chunk in self.batch.passes else None
         return placeholder
 

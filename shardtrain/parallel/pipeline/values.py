@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardtrain.comm.world import World
 from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
-from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become
+from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become, placeholder_type
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
@@ -55,7 +55,7 @@ class Values:
         """`meet` settles for the sake of the named tensor, if it can."""
         self.predictor, self.agreement = Predictor(world.device), Agreement(world)
         self.is_tracing = False
-        self._world, self._stage, self._meet = world, world.coords[0].pipeline, meet
+        self.world, self._stage, self._meet = world, world.coords[0].pipeline, meet
         self._of: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._numbers = count()
         self._postponed: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by its result
@@ -64,14 +64,16 @@ class Values:
         return cast("Value | None", self._of.get(tensor))
 
     def stage_of(self, value: Value) -> int:
-        return value.chunk % self._world.mesh.pipeline
+        return value.chunk % self.world.mesh.pipeline
 
     def add(self, tensor: Tensor, value: Value) -> Tensor:
         value.number, self._of[tensor] = next(self._numbers), value
         return tensor
 
-    def placeholder(self, form: Form, what: str, stage: int) -> Placeholder:
-        return Placeholder(form, self._world.device, what, stage, self._postpone)
+    def placeholder(
+        self, form: Form, what: str, stage: int, replaced: Tensor | None = None
+    ) -> Placeholder:
+        return placeholder_type(replaced)(form, self.world.device, what, stage, self._postpone)
 
     def hidden(self, tensor: Tensor) -> Tensor:
         """A placeholder even on its own stage, so that all stages meet if it is read."""
@@ -96,33 +98,33 @@ class Values:
         """A copy on every stage, for which all wait."""
         with torch.no_grad():
             if tensor is not None and stage == self._stage:
-                data = packed(self.local(tensor), self._world)
+                data = packed(self.local(tensor), self.world)
             else:
-                data = room(form, self._world)
-            return unpacked(self._world.broadcast(data, "pipeline", tag, stage).wait(), form)
+                data = room(form, self.world)
+            return unpacked(self.world.broadcast(data, "pipeline", tag, stage).wait(), form)
 
     def settle(self) -> None:
         self.agreement.check()
         for tensor in list(self._of):
             if isinstance(tensor, Placeholder) and tensor.cell is not None:
-                become(tensor, self.local(tensor).detach())
+                become(tensor, self.local(tensor).detach(), self.world)
         self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
         for tensor, (func, args, kwargs) in list(self._postponed.items()):
             if not any(isinstance(t, Placeholder) for t in Arguments(args, kwargs).tensors):
-                become(tensor, func(*args, **kwargs).detach().clone())
+                become(tensor, func(*args, **kwargs).detach().clone(), self.world)
         self.forget()
 
     def exchange(self, live: dict[int, tuple[Tensor, Value]]) -> None:
         held = {n: v.form for n, (_, v) in live.items() if self.stage_of(v) == self._stage}
         wanted = [number for number in live if number not in held]
-        lists = self._world.gather_objects((wanted, held), "listing what stages keep", "pipeline")
+        lists = self.world.gather_objects((wanted, held), "listing what stages keep", "pipeline")
         wanted_anywhere = {number for theirs, _ in lists for number in theirs}
         for stage, (_, forms) in enumerate(lists):
             for number in sorted(wanted_anywhere & forms.keys()):
                 tensor = live[number][0] if number in live else None
                 shared = self.share(tensor, forms[number], stage, None)
                 if tensor is not None and stage != self._stage:
-                    become(tensor, shared)
+                    become(tensor, shared, self.world)
 
     def forget(self) -> None:
         self.agreement.forget()

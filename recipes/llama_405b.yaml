@@ -1,0 +1,39 @@
+# The shape of Llama 3.1 405B on 2,048 nodes of 8 GPUs: tensor parallel within a node, 16 stages,
+# and each stage sharded over 128 nodes.
+defaults:
+  - llama_70b
+  - _self_
+
+model:
+  config:
+    hidden_size: 16384
+    intermediate_size: 53248
+    num_hidden_layers: 126
+    num_attention_heads: 128
+  lr: 8.0e-5
+
+data:
+  seq_len: 4096
+
+trainer:
+  num_nodes: 2048
+  accumulate_grad_batches: 32
+
+sharding:
+  mesh: {pipeline: 16}
+
+check:
+  steps: 2
+  shrink:  # a narrow model on 16 ranks, with a middle stage and every axis
+    - model.config.vocab_size=256
+    - model.config.hidden_size=64
+    - model.config.intermediate_size=64
+    - model.config.num_hidden_layers=4
+    - model.config.num_attention_heads=8
+    - data.path=null
+    - data.val_path=null
+    - data.tokenizer=bytes
+    - data.seq_len=16
+    - sharding.mesh.pipeline=4
+    - sharding.mesh.tensor=2
+    - trainer.accumulate_grad_batches=2
