@@ -34,6 +34,5 @@ check:
     - data.val_path=null
     - data.tokenizer=bytes
     - data.seq_len=16
-    - sharding.mesh.pipeline=4
     - sharding.mesh.tensor=2
     - trainer.accumulate_grad_batches=2

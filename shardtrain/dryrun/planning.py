@@ -1,7 +1,7 @@
 """Stage 1: the plan at full size, without weights."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import prod
 
 from lightning.pytorch import LightningModule, Trainer
@@ -19,6 +19,7 @@ from shardtrain.init import deferred_init
 from shardtrain.plan import schedule, summary
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.plan import Plan
+from shardtrain.plan.stages import TooFewBlocks
 from shardtrain.strategy import packages
 from shardtrain.strategy.ranks import AUTOCAST_DTYPES
 from shardtrain.trees import Tree, mapped
@@ -78,6 +79,20 @@ def plan_of(job: TrainerJob) -> tuple[LightningModule, Plan]:
         strategy.defer_setup_hook(module)
         trainer.fit(module, **job.make_data() if built_later else {})
     return module, strategy.found
+
+
+def with_enough_blocks(job: TrainerJob, stage: Stage) -> TrainerJob:
+    """A shrunk model may have fewer blocks than the real one has stages."""
+    try:
+        if job.mesh.pipeline > 2 and job.config.pipeline.split is None:
+            plan_of(job)
+    except TooFewBlocks as error:
+        stages = max(error.most_stages, 2)
+        stage.notes.append(
+            f"The shrunk model has blocks for {stages} of the {job.mesh.pipeline} stages."
+        )
+        return replace(job, mesh=replace(job.mesh, pipeline=stages))
+    return job
 
 
 def describe(plan: Plan, stage: Stage) -> None:

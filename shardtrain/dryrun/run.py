@@ -15,7 +15,7 @@ from shardtrain.dryrun.capacity.fit import check_fit_capacity
 from shardtrain.dryrun.in_process import without_real_groups
 from shardtrain.dryrun.job import TrainerJob, fresh_trainer_args, is_cuda, leaving_no_trace
 from shardtrain.dryrun.processes import check_numerics_anywhere, check_processes
-from shardtrain.dryrun.report import Report
+from shardtrain.dryrun.report import Report, Stage
 from shardtrain.dryrun.settings import Check, read_check
 from shardtrain.dryrun.stages import left_out, running
 from shardtrain.errors import ConfigError
@@ -108,13 +108,18 @@ def run_stages(
         if job is None or plan is None:
             report.left_out.append("Everything else: there is no plan to run.")
             return report
-        small = partial(make_job, check.shrink) if check.shrink else lambda: job
+
+        def small(stage: Stage) -> TrainerJob:
+            return (
+                planning.with_enough_blocks(make_job(check.shrink), stage) if check.shrink else job
+            )
+
         stages = {
             "capacity": lambda stage: check_fit_capacity(job, plan, check, stage),
             "numerics": lambda stage: check_numerics_anywhere(
-                small(), None if check.shrink else plan, check, stage
+                small(stage), None if check.shrink else plan, check, stage
             ),
-            "processes": lambda stage: check_processes(small(), check, stage),
+            "processes": lambda stage: check_processes(small(stage), check, stage),
         }
         for name in (name for name in stages if name in check.stages):
             with running(report, name, started) as stage:

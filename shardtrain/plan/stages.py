@@ -18,6 +18,12 @@ _KEY = "sharding.pipeline.split"
 _INTERLEAVED_ROUNDS = 2  # under `auto`
 
 
+class TooFewBlocks(ConfigError):
+    """For so many stages."""
+
+    most_stages = 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig:
     """The keys of `sharding.pipeline`."""
@@ -65,10 +71,12 @@ def assign_blocks(
     blocks = [name for name in names if set(ancestors(name)).isdisjoint(names)]
     if len(blocks) <= schedule.last_chunk:
         each = "one" if schedule.rounds == 1 else f"{schedule.rounds} to interleave"
-        raise ConfigError(
+        error = TooFewBlocks(
             f"sharding.mesh.pipeline: is {schedule.stages}, but the model has {len(blocks)} blocks,"
             f" and each stage needs {each}. Lower it, or name more blocks in sharding.units."
         )
+        error.most_stages = len(blocks) // schedule.rounds
+        raise error
     if split is None:
         numbers = {name: number for number, name in enumerate(blocks)}
         starts = _balanced(costs_of(model, numbers), schedule.last_chunk + 1)
