@@ -9,7 +9,15 @@ import torch.distributed as dist
 import transformers
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
 
 from shardtrain import ShardedStrategy
 
@@ -21,6 +29,7 @@ COLUMNS = [
     "mlp.gate_proj",
     "mlp.up_proj",
 ]
+ONE_BATCH = ("TP", "SP", "CP")  # in the names of contenders whose ranks read the same
 ROWS = ["self_attn.o_proj", "mlp.down_proj"]
 
 
@@ -29,6 +38,7 @@ class Size:
     width: int
     layers: int
     tokens: int
+    words: int = VOCABULARY
 
     def __str__(self):
         return f"width {self.width}, {self.layers} layers, {self.tokens} tokens"
@@ -42,12 +52,13 @@ class Llama(pl.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         config = transformers.LlamaConfig(
-            vocab_size=VOCABULARY,
+            vocab_size=size.words,
             hidden_size=size.width,
             intermediate_size=int(2.75 * size.width),
             num_hidden_layers=size.layers,
             num_attention_heads=8,
             num_key_value_heads=4,
+            max_position_embeddings=max(size.tokens, 2048),
             use_cache=False,
         )
         self.net = transformers.LlamaForCausalLM(config)
@@ -99,6 +110,44 @@ class TensorParallel(Llama):
         )
 
 
+class SequenceAndLossParallel(TensorParallel):
+    """As torchtitan sets it up."""
+
+    def configure_model(self):
+        mesh, split, whole = self.device_mesh["tensor_parallel"], Shard(1), Replicate()
+        styles = {name: ColwiseParallel() for name in COLUMNS}
+        styles |= {name: RowwiseParallel(output_layouts=split) for name in ROWS}
+        styles |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], SequenceParallel())
+        styles["mlp"] = PrepareModuleInput(input_layouts=split, desired_input_layouts=whole)
+        styles["self_attn"] = PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": split},
+            desired_input_kwarg_layouts={"hidden_states": whole},
+        )
+        for block in self.net.model.layers:
+            parallelize_module(block, mesh, styles)
+        outside = {
+            "model.embed_tokens": RowwiseParallel(input_layouts=whole, output_layouts=split),
+            "model.norm": SequenceParallel(),
+            "lm_head": ColwiseParallel(input_layouts=split, use_local_output=False),
+        }
+        parallelize_module(self.net, mesh, outside)
+
+    def on_train_start(self):
+        self._context = loss_parallel()
+        self._context.__enter__()
+
+    def training_step(self, ids, batch_idx):
+        """By hand, since transformers would take a rank's part of the positions for all."""
+        model = self.net.model
+        x = model.embed_tokens(ids)
+        tables = model.rotary_emb(x, torch.arange(ids.shape[1], device=ids.device)[None])
+        for block in model.layers:
+            x = block(x, position_embeddings=tables)
+        return self.net.loss_function(
+            self.net.lm_head(model.norm(x)), ids, self.net.vocab_size
+        ).to_local()
+
+
 def contender(name, ranks):
     """Its module class and its strategy."""
     rules = {
@@ -106,7 +155,11 @@ def contender(name, ranks):
         "rows": {"match": [f"*.{name}" for name in ROWS], "parallel": "rowwise"},
     }
     tensor_parallel = {"mesh": {"tensor": ranks}, "rules": rules, "tp_plan": False}
-    native = {"collectives": "native"}
+    native, chunked = {"collectives": "native"}, {"chunked_loss": True}
+    words = {"words": {"match": ["*.embed_tokens", "*.lm_head"], "parallel": "vocab"}}
+    # With whole weights, so that no gathered ones are taken for activations.
+    context = {"mesh": {"context": ranks}, "rules": {"all": {"match": "*", "spec": "replicate"}}}
+    split_words = tensor_parallel | chunked | {"rules": rules | words}
     return {
         "FSDP2": lambda: (FullySharded, ModelParallelStrategy(ranks, 1)),
         "FSDP2, prefetching": lambda: (FullyShardedPrefetching, ModelParallelStrategy(ranks, 1)),
@@ -116,6 +169,14 @@ def contender(name, ranks):
         "DTensor TP": lambda: (TensorParallel, ModelParallelStrategy(1, ranks)),
         "shardtrain TP": lambda: (Llama, ShardedStrategy(tensor_parallel)),
         "shardtrain, native TP": lambda: (Llama, ShardedStrategy(tensor_parallel | native)),
+        "DTensor SP": lambda: (SequenceAndLossParallel, ModelParallelStrategy(1, ranks)),
+        "shardtrain, chunked": lambda: (Llama, ShardedStrategy(chunked)),
+        "shardtrain TP, chunked": lambda: (Llama, ShardedStrategy(split_words)),
+        "shardtrain SP": lambda: (
+            Llama,
+            ShardedStrategy(split_words | {"sequence_parallel": True}),
+        ),
+        "shardtrain CP": lambda: (Llama, ShardedStrategy(chunked | context)),
     }[name]()
 
 
@@ -129,8 +190,10 @@ def highest(value):
 def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments):
     ranks = dist.get_world_size()
     module, strategy = contender(name, ranks)
-    generator = torch.Generator().manual_seed(0 if name.endswith("TP") else dist.get_rank())
-    batches = torch.randint(VOCABULARY, (steps, BATCH, size.tokens), generator=generator)
+    generator = torch.Generator().manual_seed(
+        0 if any(kind in name for kind in ONE_BATCH) else dist.get_rank()
+    )
+    batches = torch.randint(size.words, (steps, BATCH, size.tokens), generator=generator)
     trainer = pl.Trainer(
         strategy=strategy,
         accelerator=device,

@@ -12,9 +12,6 @@ model:
     num_attention_heads: 128
   lr: 8.0e-5
 
-data:
-  seq_len: 4096
-
 trainer:
   num_nodes: 2048
   accumulate_grad_batches: 32

@@ -17,3 +17,5 @@ trainer:
 
 sharding:
   mesh: {tensor: 8}
+  sequence_parallel: true
+  selective_checkpointing: true

@@ -40,6 +40,7 @@ strategy:
 
 sharding:
   activation_checkpointing: true
+  chunked_loss: true
 
 check:
   memory: 80GiB

@@ -237,6 +237,12 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     ]
 
 
+def argument_named(name: str, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None if it was left out."""
+    given = dict(zip((arg.name for arg in op._schema.arguments), args, strict=False))
+    return (given | kwargs).get(name)
+
+
 def replace_trunc_normal(function: Callable[..., Tensor]) -> None:
     """`nn.init.trunc_normal_` looks this up at each call, however it was imported itself."""
     torch.nn.init._no_grad_trunc_normal_ = function
@@ -274,15 +280,14 @@ def without_function_mode(mode: object) -> AbstractContextManager[object]:
 
 
 def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """Its attributes, buffers and the hooks of its calls."""
-    return [
-        *(vars(module), module._buffers, module._forward_pre_hooks, module._forward_hooks),
-        *(
-            module._forward_pre_hooks_with_kwargs,
-            module._backward_pre_hooks,
-            module._backward_hooks,
-        ),
-    ]
+    """Its attributes, children and buffers, and the hooks of its calls."""
+    return [table := vars(module), *map(table.__getitem__, _TABLES)]
+
+
+_TABLES = """
+    _modules _buffers _forward_pre_hooks _forward_hooks _forward_pre_hooks_with_kwargs
+    _backward_pre_hooks _backward_hooks
+""".split()  # noqa: SIM905
 
 
 def is_plain(tensor: object) -> TypeGuard[Tensor]:

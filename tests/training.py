@@ -120,12 +120,13 @@ def assert_gradients_matter(trained, make_module, make_batch, atol, **arguments)
     )
 
 
-def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, **arguments):
-    """Returns the last sharded module."""
+def assert_equals_ddp(make_module, make_batch, *shardings, atol=1e-5, reference=None, **arguments):
+    """Returns the last sharded module. `reference` makes DDP's, if that must differ."""
+    reference = reference or make_module
     shardings = shardings or [None]
     tensor = load_config(shardings[0]).resolve_mesh(dist.get_world_size())
-    expected = ddp_state(make_module, make_batch, tensor=tensor, **arguments)
-    assert_gradients_matter(expected, make_module, make_batch, atol, tensor=tensor, **arguments)
+    expected = ddp_state(reference, make_batch, tensor=tensor, **arguments)
+    assert_gradients_matter(expected, reference, make_batch, atol, tensor=tensor, **arguments)
     for sharding in shardings:
         module = train(make_module, make_batch, sharding, tensor=tensor, **arguments)
         with noting(f"with sharding {sharding}"):

@@ -24,9 +24,9 @@ _ALL_FAIL_WITHIN = 2.0  # seconds
 
 
 def trees_of(mesh: Mesh, rank: int) -> dict[str, Tree]:
-    """Data ranks may use different weights inside a unit, so tensor peers have their own."""
-    first_peer = rank - mesh.coord(rank).tensor
-    members = {"world": range(mesh.size()), "tensor": range(first_peer, first_peer + mesh.tensor)}
+    """Data ranks may use different weights inside a unit, so peers have their own."""
+    first_peer, peers = rank - mesh.index(mesh.coord(rank), "peers"), mesh.size("peers")
+    members = {"world": range(mesh.size()), "peers": range(first_peer, first_peer + peers)}
     if mesh.pipeline > 1:
         width = mesh.size("stage")
         members["stage"] = range(rank - rank % width, rank - rank % width + width)

@@ -25,7 +25,7 @@ from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Member, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
 from shardtrain.patching import patched
-from shardtrain.plan.mesh import SPANS, Axis, Mesh, MeshCoord
+from shardtrain.plan.mesh import AMONG_PEERS, SPANS, Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -192,8 +192,8 @@ class RealWorld(World):
 
     @override
     def agree(self, tag: str, axis: Axis = "world") -> None:
-        if axis in ("tensor", "pipeline"):
-            self._step(axis, tag)
+        if axis == "pipeline" or axis in AMONG_PEERS:
+            self._step("pipeline" if axis == "pipeline" else "peers", tag)
         else:
             self._step(self.scope, tag)
             self.meetings += 1

@@ -14,7 +14,7 @@ from shardtrain.comm.mailboxes import Mailboxes
 from shardtrain.comm.simulated import SimulatedWorld
 from shardtrain.comm.world import Counts, Op, Pending, Sizes
 from shardtrain.errors import OutOfStepError
-from shardtrain.plan.mesh import SPANS, Axis, Mesh
+from shardtrain.plan.mesh import AMONG_PEERS, SPANS, Axis, Mesh
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class SimulatedStage(SimulatedWorld):
 
     @override
     def agree(self, tag: str, axis: Axis = "world") -> None:
-        if axis == "pipeline" or (axis != "tensor" and self.spans_stages):
+        if axis == "pipeline" or (axis not in AMONG_PEERS and self.spans_stages):
             self._latest = tag
             self._mailboxes.agree(tag=tag, series="pipeline" if axis == "pipeline" else "world")
 

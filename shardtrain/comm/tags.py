@@ -20,7 +20,7 @@ class NewShapes(str):
     """Tensor peers compare the shapes of a batch."""
 
     cure = (
-        "Tensor-parallel peers got different batches, but they compute one batch together."
+        "Context or tensor peers got different batches, but they compute one batch together."
         " Split data by trainer.distributed_sampler_kwargs['rank'] and ['num_replicas'], not by"
         " the global rank, and draw random numbers from the global generators of torch, numpy"
         " or random, or from ones seeded by that data rank."
@@ -87,9 +87,9 @@ class EarlyRead(str):
     """Within a pipeline's window, a rank needs what only the window's end would bring."""
 
     cure = (
-        "Within an accumulation window, all stages of a pipeline must meet for a gradient or a"
-        " value of the step. Read it on every rank, or only at the window's last batch. self.log"
-        " needs no meeting."
+        "Within an accumulation window, all stages of a pipeline must meet to read a gradient or a"
+        " value of the step, or to freeze or hook a weight. Do it on every rank, or only at the"
+        " window's last batch. self.log needs no meeting."
     )
 
 

@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 
 from shardtrain.comm.tags import Priority, Request
 from shardtrain.patching import patched
-from shardtrain.plan.mesh import FIRST_NAME, Axis, Mesh, MeshCoord
+from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -96,6 +96,8 @@ class World(ABC):
         self.wary: set[int] = set()  # servers of which other ranks may yet request more
         self.scope: Axis = "world"  # the ranks that "world" stands for just now
         self.meetings = 0  # events other than requests: every rank has come to these itself
+        self.draws_apart = False  # whether peers have random streams of their own just now
+        self.warned_at: set[tuple[str, int]] = set()  # lines of the user's
         self._server_numbers = count(1)
 
     def add_server(self, server: Server) -> int:
@@ -161,11 +163,12 @@ class World(ABC):
         return [bool(totals.get(number)) for number in range(len(flags))]
 
     def imbalance(self, digest: Any) -> Any:
-        """A count whose sum over all ranks is 0 only if tensor peers have equal digests."""
+        """A count whose sum over all ranks is 0 only if peers have equal digests."""
 
         def term(at: MeshCoord, digest: int) -> int:
             salted = hash((digest, self.mesh.data_rank(at)))
-            return salted if at.tensor else salted * (1 - self.mesh.tensor)
+            is_first = self.mesh.index(at, "peers") == 0
+            return salted * (1 - self.mesh.size("peers")) if is_first else salted
 
         return self.each(term, digest)
 
@@ -268,8 +271,9 @@ class World(ABC):
         self._count(kind, axis, nbytes)
 
     def _count(self, kind: str, axis: Axis, nbytes: int) -> None:
-        self.calls[kind, FIRST_NAME[axis]] += 1
-        self.bytes[kind, FIRST_NAME[axis]] += nbytes
+        name = self.mesh.first_names[axis]
+        self.calls[kind, name] += 1
+        self.bytes[kind, name] += nbytes
 
     @abstractmethod
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]: ...

@@ -37,7 +37,7 @@ class ProcessRunner(TrainerRunner):
         new_strategy: Callable[[], MeshStrategy] = partial(Unsharded, config, timeout)
         if sharded:
             new_strategy = partial(ShardedStrategy, config, timeout=timeout, **job.strategy_args)
-        draws_apart = job.mesh.tensor > 1 or job.mesh.pipeline > 1
+        draws_apart = job.mesh.size("peers") > 1 or job.mesh.pipeline > 1
         with SplitDropoutMode(self.dropout) if draws_apart else nullcontext():
             ranks = Ranks(job.mesh.size(), new_strategy, own_batch)
             yield replace(ranks, seed_of=lambda _: 0) if self._one_seed else ranks

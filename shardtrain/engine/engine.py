@@ -1,8 +1,10 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from importlib import import_module
+from typing import NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
@@ -27,10 +29,12 @@ from shardtrain.parallel.data.window import Window
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.tensor import write_check
+from shardtrain.tensor.activation import plain
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
 
+T = TypeVar("T")
 _ATTRIBUTE = "_shardtrain_engine"
 
 
@@ -73,6 +77,7 @@ class Engine:
         self._hooked_nodes: list[object] = []
         self._lost_writes: list[LostWrites] = []
         self._accumulating = self._in_window = self._buffers_may_differ = False
+        self._around_forward: Callable[[], AbstractContextManager[None]] = nullcontext
         self._apply(module)
 
     def _apply(self, module: nn.Module) -> None:
@@ -91,17 +96,32 @@ class Engine:
         for name, attribute, value in plan.divided:  # such as a count of heads
             _divide(module.get_submodule(name), attribute, value)
         if any(parameter.lookup for parameter in plan.parameters):
-            import shardtrain.parallel.lookup.tables  # noqa: F401  # registers its operations
+            import_module("shardtrain.parallel.lookup.tables")  # registers its operations
         for name in plan.compiled:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:  # around compiled code, so that a recompute runs it too
-            Checkpointed(module.get_submodule(name), self.world.device)
+            selective = plan.options.selective_checkpointing
+            Checkpointed(module.get_submodule(name), self.world.device, selective=selective)
+        for name in plan.split_blocks:  # around that, so that a rank saves only its own positions
+            from shardtrain.engine.positions import SplitPositions
+
+            SplitPositions(module.get_submodule(name), name, self.world, plan.split_axes)
+        if plan.mesh.context > 1:
+            from shardtrain.parallel.context.masks import lazy_masks
+
+            import_module("shardtrain.parallel.context.attention")  # registers its rule
+            self._around_forward = partial(lazy_masks, self.world)
+        if plan.options.chunked_loss:
+            from shardtrain.parallel.loss.owner import keep_weights_of_unused_logits
+
+            self.scheduler.after_forward.append(keep_weights_of_unused_logits)
         self.pipeline = None
         if plan.mesh.pipeline > 1:  # around all of that, so that another stage's block is skipped
             from shardtrain.parallel.pipeline.owner import Pipeline
 
             self.pipeline = Pipeline(module, plan, self._parameters, self)
             owner.before_gradient_read = self.pipeline.before_gradient_read
+            owner.before_new_role = self.pipeline.before_new_role
         pretrained.attach(module)
 
     def _shard_unit(
@@ -206,9 +226,15 @@ class Engine:
         """Keep the root unit gathered."""
         try:
             self._root.enter()
-            yield
+            with self._around_forward():
+                yield
         finally:
             self._root.leave(None, self._inner, backward_follows=backward_follows)
+
+    def returned(self, output: T) -> T:
+        """A step's output in plain tensors, which one rank may use alone, and at any later time."""
+        is_plain = not (self.plan.split_blocks or self.plan.options.chunked_loss)
+        return output if is_plain else cast(T, plain(output))
 
     def before_backward(self, loss: Tree) -> Tree:
         """Make the loss's backward reach the root unit, whichever weights this rank has used."""

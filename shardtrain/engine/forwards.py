@@ -2,22 +2,26 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    checkpoint,
+)
 
 from shardtrain import _torch, generators, trees
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.buffers import buffer_slots
 from shardtrain.parallel.data.gather import call_gathered
+from shardtrain.tensor.kept import Kept
 from shardtrain.tensor.shard import Function
 from shardtrain.tensor.sharded import Sharded
 
 
-class _Forward:
+class Forward:
     """Stands in `module.forward`, and looks to `inspect` like what it has replaced."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -39,22 +43,24 @@ class _Forward:
 
 
 def restore_forward(module: nn.Module) -> None:
-    while isinstance(forward := vars(module).get("forward"), _Forward):
+    while isinstance(forward := vars(module).get("forward"), Forward):
         del module.forward
         if forward.replaced is not None:
             module.forward = forward.replaced
 
 
-class Checkpointed(_Forward):
+class Checkpointed(Forward):
     """Recomputes in backward, from everything as the first run found it, and leaves no trace.
 
     Otherwise a key-value cache would grow twice, BatchNorm would count each batch twice, and a
     module that has been switched to `eval()` since would compute something else.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, *, selective: bool) -> None:
+        """A `selective` one keeps the results of attention and of collectives."""
         super().__init__(module)
-        self._device = device
+        self._device, self._selective = device, selective
+        self._results_needed: float = inf  # until a recompute has shown how many
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -63,14 +69,23 @@ class Checkpointed(_Forward):
         arguments, ran = trees.snapshot((args, kwargs), _is_plain_object, seen), False
         state = _ModuleState(self.module, seen.values())
 
+        kept = Kept(self._results_needed)
+
+        def keeping(*, again: bool) -> AbstractContextManager[None]:
+            return kept.running(again=again) if self._selective else nullcontext()
+
         def run(*tensors: Tensor) -> Any:
             nonlocal ran, args, kwargs
             if not ran:
                 ran, first, args, kwargs = True, (args, kwargs), (), {}
-                return self.inner(*first[0], **first[1])
+                with keeping(again=False):
+                    return self.inner(*first[0], **first[1])
             again = trees.snapshot(arguments, _is_plain_object, {})
-            with state.restored():
-                return self.inner(*again[0], **again[1])
+            try:
+                with state.restored(), keeping(again=True):
+                    return self.inner(*again[0], **again[1])
+            finally:
+                self._results_needed = kept.asked_for
 
         # Checkpointing replays the generator and autocast only of devices that it finds among its
         # tensors, and it would not find those inside a dataclass or on the module.
@@ -151,7 +166,7 @@ def _swapped(replacements: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterato
             table[name] = value
 
 
-class Compiled(_Forward):
+class Compiled(Forward):
     """Hands the compiled code its gathered weights as plain tensors."""
 
     _compiled: Function | None = None

@@ -9,15 +9,16 @@ from torch import nn
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
+from shardtrain.plan.heads import find_heads
 from shardtrain.plan.layout import Flat, Layout, Replicated, TensorCut
 from shardtrain.plan.mesh import Mesh
 from shardtrain.plan.model import Matches, Model, Weight, deciding_rule, is_conv1d
 from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
-from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan
+from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan, split_axes
 from shardtrain.plan.rules import Rule, Spec
 from shardtrain.plan.stages import assign_blocks, assign_weights, costs_of
 from shardtrain.plan.styles import plan_styles
-from shardtrain.plan.units import find_units, merge_small, select_modules
+from shardtrain.plan.units import find_units, merge_small, outermost, select_modules
 
 ALIGNMENT = 8  # elements: 16 bytes in half precision, which vectorised kernels want
 
@@ -34,7 +35,7 @@ def make_plan(
     mesh: Mesh,
     *,
     autocast_dtype: torch.dtype | None = None,
-    needs_cut: bool = True,  # False if the tensor axis may be there for another model
+    needs_cut: bool = True,  # False if an axis may be there for another model
 ) -> Plan:
     model = Model(module)
     matches = {r: model.match_parameters(f"{r.key}.match", r.match) for r in config.rules}
@@ -49,7 +50,7 @@ def make_plan(
 
     blocks = find_units(model, config.units)
     schedule = config.pipeline.resolve(mesh.pipeline)
-    chunks = assign_blocks(model, blocks, config.pipeline.split, schedule)
+    chunks = assign_blocks(model, outermost(blocks), config.pipeline.split, schedule)
     users = assign_weights(model, chunks)
     holders = {w: tuple(sorted(set(map(schedule.stage_of, own)))) for w, own in users.items()}
     units = (
@@ -57,7 +58,8 @@ def make_plan(
         if config.units is None
         else {(n,): w for n, w in blocks.items()}
     )
-    placements = place(rules, slices, mesh.shard)
+    heads = find_heads(model, outermost(blocks), splits) if config.options.chunked_loss else set()
+    placements = place(rules, slices, mesh.size("shard"))
     buffers = count()
     for weights in units.values():
         kinds: dict[object, list[Weight]] = {}
@@ -66,7 +68,7 @@ def make_plan(
                 kind = w.dtype, rounded[w], w.trainable, w in cuts, holders[w]
                 kinds.setdefault(kind, []).append(w)
         for alike in kinds.values():
-            placements.update(_pack(alike, slices, next(buffers), mesh.shard))
+            placements.update(_pack(alike, slices, next(buffers), mesh.size("shard")))
 
     def planned(weight: Weight) -> ParameterPlan:
         rule, split = rules.get(weight), splits.get(weight)
@@ -87,6 +89,7 @@ def make_plan(
             style=split.style if split else None,
             style_rule=split.claim.rule if split else None,
             lookup=spec.lookup,
+            is_head=weight in heads and not spec.lookup,
             gather_dtype=rounded[weight],
         )
 
@@ -101,6 +104,7 @@ def make_plan(
             model, "sharding.activation_checkpointing", config.activation_checkpointing, blocks
         ),
         compiled=select_modules(model, "sharding.compile", config.compile, blocks),
+        split_blocks=outermost(blocks) if split_axes(mesh, config.options) else (),
         divided=divided,
         blocks=tuple(chunks.items()),
         costs=costs_of(model, chunks),
@@ -108,7 +112,16 @@ def make_plan(
     )
     if needs_cut:
         require_a_cut(plan)
+        require_blocks(plan)
     return plan
+
+
+def require_blocks(plan: Plan) -> None:
+    if plan.mesh.context > 1 and not plan.split_blocks:
+        raise ConfigError(
+            f"sharding.mesh.context: is {plan.mesh.context}, but the model has no blocks whose"
+            " positions could be split. Name them in sharding.units, or set it to 1."
+        )
 
 
 def require_a_cut(plan: Plan) -> None:
@@ -123,7 +136,7 @@ def require_a_cut(plan: Plan) -> None:
 def _spec_rules(model: Model, matches: Matches, mesh: Mesh) -> dict[Weight, Rule]:
     placing = {rule: names for rule, names in matches.items() if rule.spec}
     for rule in placing:
-        check_ranks(rule, rule.spec or Spec(), mesh.shard)
+        check_ranks(rule, rule.spec or Spec(), mesh.size("shard"))
     chosen = {w: deciding_rule(w, placing, lambda rule: rule.spec, "spec") for w in model.weights}
     return {weight: rule for weight, rule in chosen.items() if rule}
 

@@ -12,29 +12,29 @@ class MeshCoord(NamedTuple):
 
     pipeline: int = 0
     replicate: int = 0
-    shard: int = 0
+    shard: int = 0  # along `shard` and `context` together, over which weights rest
     tensor: int = 0
 
 
-AXES = MeshCoord._fields
+AXES = ("pipeline", "replicate", "shard", "context", "tensor")
 Axis = Literal[
-    "pipeline", "replicate", "shard", "tensor",
-    "data", "gradient", "metric", "model", "stage", "world",
+    "pipeline", "replicate", "shard", "context", "tensor",
+    "data", "gradient", "metric", "model", "peers", "stage", "world",
 ]  # fmt: skip
 # Code names a set of ranks by its role, so a new axis joins the roles here and nowhere else.
 SPANS: dict[Axis, tuple[str, ...]] = {
     **{cast(Axis, name): (name,) for name in AXES},
+    "shard": ("shard", "context"),  # hold different parts of a weight, and gather them
     "data": ("replicate", "shard"),  # read different batches
-    "gradient": ("replicate", "shard"),  # hold terms of one gradient, which are summed
+    "gradient": ("replicate", "shard", "context"),  # hold gradients that are averaged
     "metric": ("replicate", "shard"),  # hold different values of a logged metric
-    "model": ("pipeline", "shard", "tensor"),  # hold one copy of the weights between them
-    "stage": ("replicate", "shard", "tensor"),  # run the same blocks
+    "model": ("pipeline", "shard", "context", "tensor"),  # hold one copy of the weights
+    "peers": ("context", "tensor"),  # compute one batch together, in step
+    "stage": ("replicate", "shard", "context", "tensor"),  # run the same blocks
     "world": AXES,
 }
-# Roles with the same span are one process group, and one line of a report.
-FIRST_NAME: dict[Axis, Axis] = {
-    axis: next(name for name in SPANS if SPANS[name] == span) for axis, span in SPANS.items()
-}
+AMONG_PEERS: tuple[Axis, ...] = ("context", "tensor", "peers")
+_ADDED_LATER = ("pipeline", "context")  # than the first release
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,7 @@ class MeshSizes:
     pipeline: int = 1
     replicate: int = 1
     shard: int = 1
+    context: int = 1
     tensor: int = 1
 
 
@@ -55,37 +56,47 @@ class Mesh(MeshSizes):
     def _sizes(self) -> dict[Axis, int]:
         return {axis: prod(getattr(self, name) for name in span) for axis, span in SPANS.items()}
 
+    @cached_property
+    def _steps(self) -> dict[str, int]:
+        """Between the numbers of neighbouring ranks."""
+        return {
+            n: prod(getattr(self, later) for later in AXES[at + 1 :]) for at, n in enumerate(AXES)
+        }
+
+    @cached_property
+    def first_names(self) -> dict[Axis, Axis]:
+        """Roles with the same span are one line of a report."""
+        spans = {a: {n for n in s if n != "context" or self.context > 1} for a, s in SPANS.items()}
+        return {axis: next(name for name in spans if spans[name] == spans[axis]) for axis in spans}
+
     def size(self, axis: Axis = "world") -> int:
         return self._sizes[axis]
 
-    @property
-    def gradient_divisor(self) -> int:
-        """DDP's: one for each batch of a step, however many ranks compute it."""
-        return self.size("data")
-
     def to_dict(self) -> dict[str, int]:
         """For reports and checkpoints, whose readers may know only the first release's axes."""
-        shown = (axis for axis in AXES if axis != "pipeline" or self.pipeline > 1)
-        return {axis: getattr(self, axis) for axis in shown}
+        sizes = {axis: getattr(self, axis) for axis in AXES}
+        return {axis: size for axis, size in sizes.items() if axis not in _ADDED_LATER or size != 1}
 
     def __str__(self) -> str:
         return " x ".join(f"{axis} {size}" for axis, size in self.to_dict().items())
 
     def coord(self, rank: int) -> MeshCoord:
-        indices = {}
-        for name in reversed(AXES):
-            rank, indices[name] = divmod(rank, getattr(self, name))
-        return MeshCoord(**indices)
+        rank, tensor = divmod(rank, self.tensor)
+        rank, shard = divmod(rank, self.size("shard"))
+        rank, replicate = divmod(rank, self.replicate)
+        return MeshCoord(rank % self.pipeline, replicate, shard, tensor)
 
     def index(self, at: MeshCoord, axis: Axis) -> int:
         """The rank's number among those that differ from it only along `axis`."""
-        index = 0
+        index, rank = 0, self.rank(at)
         for name in SPANS[axis]:
-            index = index * getattr(self, name) + getattr(at, name)
+            size = getattr(self, name)
+            index = index * size + rank // self._steps[name] % size
         return index
 
     def rank(self, at: MeshCoord) -> int:
-        return self.index(at, "world")
+        replica = at.pipeline * self.replicate + at.replicate
+        return (replica * self.size("shard") + at.shard) * self.tensor + at.tensor
 
     def data_rank(self, at: MeshCoord) -> int:
         """Which batch of a step this rank gets."""
@@ -93,11 +104,10 @@ class Mesh(MeshSizes):
 
     def counterpart(self, at: MeshCoord, other: "Mesh") -> int:
         """The rank here that reads the same batches as that one of another mesh."""
-        indices, index = {}, other.data_rank(at)
-        for name in reversed(SPANS["data"]):
-            index, indices[name] = divmod(index, getattr(self, name))
-        within = MeshCoord(*(getattr(at, name) % getattr(self, name) for name in AXES))
-        return self.rank(within._replace(**indices))
+        rank = other.data_rank(at) % self.size("data") * self._steps["shard"]
+        for name in ("pipeline", "context", "tensor"):
+            rank += other.index(at, cast(Axis, name)) % getattr(self, name) * self._steps[name]
+        return rank
 
     def groups(self, axis: Axis) -> tuple[tuple[int, ...], ...]:
         """Every set of ranks that differ only along `axis`."""
@@ -109,6 +119,6 @@ class Mesh(MeshSizes):
         """Those that are at 0 on every other axis, in order."""
         ranks = [0]
         for name in names:
-            step = self.rank(MeshCoord()._replace(**{name: 1}))
+            step = self._steps[name]
             ranks = [rank + n * step for rank in ranks for n in range(getattr(self, name))]
         return ranks

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from shardtrain.plan.layout import Layout
-from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.mesh import Axis, Mesh
 from shardtrain.plan.schedule import Schedule
 
 StyleKind = Literal["colwise", "rowwise", "vocab", "partial"]
@@ -35,6 +35,7 @@ class ParameterPlan:
     style: Style | None = None
     style_rule: str | None = None
     lookup: bool = False
+    is_head: bool = False  # whose logits are computed in chunks
     # Autocast would round this weight anyway, so it travels rounded and the numbers stay the same.
     gather_dtype: torch.dtype | None = None
 
@@ -59,6 +60,9 @@ class UnitPlan:
 class Options:
     """The keys of the sharding config that do not depend on the model."""
 
+    sequence_parallel: bool = False
+    chunked_loss: bool = False
+    selective_checkpointing: bool = False
     reshard_after_forward: bool = True
     defer_reduce: bool = False
     gather_for_eval: bool = False
@@ -77,11 +81,22 @@ class Plan:
     options: Options = Options()
     checkpointed: tuple[str, ...] = ()  # module names
     compiled: tuple[str, ...] = ()
+    split_blocks: tuple[str, ...] = ()  # whose input's positions are split
     divided: tuple[tuple[str, str, int], ...] = ()  # module, attribute, its value on a tensor rank
     blocks: tuple[tuple[str, int], ...] = ()  # of a pipeline, in order: module and chunk
     costs: tuple[int, ...] = ()  # of its chunks
     schedule: Schedule = field(default_factory=Schedule)
 
     @property
+    def split_axes(self) -> tuple[Axis, ...]:
+        """Along which those positions are split, in order."""
+        return split_axes(self.mesh, self.options)
+
+    @property
     def parameters(self) -> tuple[ParameterPlan, ...]:
         return tuple(parameter for unit in self.units for parameter in unit.parameters)
+
+
+def split_axes(mesh: Mesh, options: Options) -> tuple[Axis, ...]:
+    axes: tuple[Axis, ...] = ("context", "tensor") if options.sequence_parallel else ("context",)
+    return tuple(axis for axis in axes if mesh.size(axis) > 1)

@@ -1,7 +1,7 @@
 """Which chunk of a pipeline runs each block, and which chunks hold each weight."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
@@ -11,7 +11,6 @@ from torch import nn
 from shardtrain.errors import ConfigError
 from shardtrain.plan import values
 from shardtrain.plan.model import Model, Weight, ancestors, parent
-from shardtrain.plan.plan import ROOT
 from shardtrain.plan.schedule import SCHEDULES, Schedule
 
 _KEY = "sharding.pipeline.split"
@@ -62,13 +61,11 @@ def read_pipeline(key: str, value: object) -> PipelineConfig:
 
 
 def assign_blocks(
-    model: Model, units: Iterable[str], split: tuple[str, ...] | None, schedule: Schedule
+    model: Model, blocks: Sequence[str], split: tuple[str, ...] | None, schedule: Schedule
 ) -> dict[str, int]:
-    """The outermost units, in module order, each with its chunk. Nothing for a single stage."""
+    """Each block's chunk. Nothing for a single stage."""
     if schedule.stages == 1:
         return {}
-    names = [name for name in units if name != ROOT]
-    blocks = [name for name in names if set(ancestors(name)).isdisjoint(names)]
     if len(blocks) <= schedule.last_chunk:
         each = "one" if schedule.rounds == 1 else f"{schedule.rounds} to interleave"
         error = TooFewBlocks(
@@ -146,7 +143,7 @@ def _balanced(costs: Sequence[int], chunks: int) -> list[int]:
     return list(best[len(costs)][1][1:])
 
 
-def _named(model: Model, blocks: list[str], split: tuple[str, ...]) -> list[int]:
+def _named(model: Model, blocks: Sequence[str], split: tuple[str, ...]) -> list[int]:
     starts = []
     for glob in split:
         matches = model.match_modules(_KEY, glob)

@@ -59,7 +59,7 @@ def bytes_per_rank(plan: Plan) -> list[int]:
     held: Counter[tuple[int, ...]] = Counter()  # along every other axis, ranks hold copies
     for key, layout in layouts.items():
         for tensor_rank in range(mesh.tensor):
-            for shard_rank, numel in _holdings(layout, tensor_rank, mesh.shard):
+            for shard_rank, numel in _holdings(layout, tensor_rank, mesh.size("shard")):
                 for stage in layout.stages:
                     held[stage, shard_rank, tensor_rank] += numel * itemsizes[key]
     return [held[at.pipeline, at.shard, at.tensor] for at in map(mesh.coord, range(mesh.size()))]
@@ -118,7 +118,9 @@ def _row(members: list[tuple[str, ParameterPlan]], mesh: Mesh, holders: dict[int
     for _, parameter in members:
         layout = parameter.layout
         if id(layout.placement) not in holders:  # tensor rank 0 has the largest slice
-            holders[id(layout.placement)] = {rank for rank, _ in _holdings(layout, 0, mesh.shard)}
+            holders[id(layout.placement)] = {
+                rank for rank, _ in _holdings(layout, 0, mesh.size("shard"))
+            }
         ranks |= holders[id(layout.placement)]
     _, first = members[0]
     return Row(

@@ -32,6 +32,12 @@ def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[We
     return {name: weights for name, weights in units.items() if weights or name == ROOT}
 
 
+def outermost(units: Iterable[str]) -> tuple[str, ...]:
+    """The model's blocks, in module order."""
+    names = dict.fromkeys(name for name in units if name != ROOT)
+    return tuple(name for name in names if names.keys().isdisjoint(ancestors(name)))
+
+
 def merge_small(
     units: dict[str, list[Weight]], chunks: Mapping[str, int]
 ) -> dict[tuple[str, ...], list[Weight]]:

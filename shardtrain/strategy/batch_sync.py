@@ -1,4 +1,4 @@
-"""Keeps the ranks of a tensor group acting as one data rank: one batch, one random stream."""
+"""Keeps context and tensor peers acting as one data rank: one batch, one random stream."""
 
 import os
 import zlib
@@ -33,7 +33,7 @@ _RandomState = tuple[generators.State, _OtherGenerators]
 
 
 class BatchSync:
-    """Owns the random state that a tensor group last had in common, from which each batch starts.
+    """Owns the random state that the peers last had in common, from which each batch starts.
 
     A steady training step needs no exchange for that. Each rank sees for itself that nothing has
     been drawn since the last step, and the step's own exchange shows that all had the same batch.
@@ -47,7 +47,7 @@ class BatchSync:
         # Simulated ranks cannot decide apart, and their exchanges cost nothing.
         self._always_meet = len(world.coords) > 1
         self._adopt(
-            world.broadcast_object(random_state_of(world), "sharing random generators", 0, "tensor")
+            world.broadcast_object(random_state_of(world), "sharing random generators", 0, "peers")
         )
         exchange.participants.append(self)
 
@@ -58,19 +58,19 @@ class BatchSync:
         leaves: list[object] = list(trees.leaves(batch, COMPARED, trees.records))
         own = world.each(digest_of, leaves), random_state_of(world)
         if self._always_meet or not training:
-            self._compare(world.gather_objects(own, "comparing batches", "tensor"))
+            self._compare(world.gather_objects(own, "comparing batches", "peers"))
         elif (shapes := [getattr(leaf, "shape", None) for leaf in leaves]) != self._shapes:
             # At once: a collective of tensors that differ in size would crash or hang.
             self._shapes, tag = shapes, NewShapes("starting a batch of new shapes")
-            self._compare(world.gather_objects(own, tag, "tensor"))
+            self._compare(world.gather_objects(own, tag, "peers"))
         else:
-            world.agree("starting a batch of the last one's shapes", "tensor")
+            world.agree("starting a batch of the last one's shapes", "peers")
             self._start_steadily(own)
 
     def _start_steadily(self, own: tuple[int, _RandomState]) -> None:
         digest, state = own
         drew = digest_of_state(None, state) != digest_of_state(None, self._common)
-        if found := self._world.gather_if_all_ask(own if drew else None, "tensor"):
+        if found := self._world.gather_if_all_ask(own if drew else None, "peers"):
             self._compare(found)
             return
         self._batches = hash((self._batches, digest))

@@ -84,7 +84,7 @@ class FabricStrategy(MeshRanks, internals.FabricHooks, ParallelStrategy):
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
-        if self._world is not None and self.mesh.tensor > 1:
+        if self._world is not None and self.mesh.size("peers") > 1:
             self._until_teardown.enter_context(metrics.counting_samples_once([module], self.world))
         fabric_unsharded.move(module, self.root_device)
 
@@ -106,7 +106,7 @@ class FabricStrategy(MeshRanks, internals.FabricHooks, ParallelStrategy):
 
     @override
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
-        if self.mesh.tensor == 1:
+        if self.mesh.size("peers") == 1:
             return dataloader
         return self._models.batches.watched(dataloader, self.distributed_sampler_kwargs["rank"])
 

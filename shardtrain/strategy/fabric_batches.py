@@ -25,7 +25,7 @@ class Batches:
         self._stepped: set[str] = set()  # optimizers, since a loader's last batch
 
     def add(self, exchange: StepExchange, world: World) -> None:
-        if world.mesh.tensor > 1:
+        if world.mesh.size("peers") > 1:
             # Any model's backward may be the one that ends a batch.
             self._sync = self._sync or BatchSync(world, StepExchange(world))
             exchange.participants.append(self._sync)

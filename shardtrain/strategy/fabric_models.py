@@ -13,8 +13,10 @@ from shardtrain.engine.engine import Engine, engine_of, shard_model
 from shardtrain.errors import ShardingError
 from shardtrain.init.starting import refuse_unfilled
 from shardtrain.plan.config import ShardingConfig
+from shardtrain.strategy import internals
 from shardtrain.strategy.fabric_batches import Batches
 from shardtrain.strategy.fabric_plans import Planner
+from shardtrain.tensor import activation
 from shardtrain.tensor.sharded import Sharded
 
 
@@ -85,6 +87,9 @@ class Models:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Models":
         return self
+
+
+activation.blind_hooks.add(internals.is_fabrics_own_hook)
 
 
 def unsharded_parameters(optimizer: Optimizer) -> list[torch.Tensor]:

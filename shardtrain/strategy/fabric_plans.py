@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.build import make_plan, require_a_cut
+from shardtrain.plan.build import make_plan, require_a_cut, require_blocks
 from shardtrain.plan.config import ShardingConfig
+from shardtrain.plan.heads import find_heads
 from shardtrain.plan.mesh import Mesh
 from shardtrain.plan.model import Model
 from shardtrain.plan.plan import Plan
@@ -32,6 +33,7 @@ class Planner:
                 error.add_note(str(misfit))
             raise
         self._fits("tensor", partial(require_a_cut, plan))
+        self._fits("context", partial(require_blocks, plan))
         return plan
 
     def refuse_misfits(self) -> None:
@@ -60,8 +62,12 @@ class Planner:
             if globs := [g for g in rule.match if self._fits((rule.key, g), partial(match, [g]))]:
                 rules.append(replace(rule, match=tuple(globs)))
         units = (matching("sharding.units", config.units) or None) if config.units else config.units
+        has_head = config.options.chunked_loss and self._fits(
+            "head", partial(find_heads, model, (), {})
+        )
         return replace(
             config,
+            options=replace(config.options, chunked_loss=has_head),
             units=units,
             rules=tuple(rules),
             activation_checkpointing=selection(

@@ -103,6 +103,13 @@ class FabricHooks(LauncherHook):
     _num_nodes = property(fset=lambda self, count: setattr(self, "num_nodes", count))
 
 
+def is_fabrics_own_hook(hook: object) -> bool:
+    """It checks, on a model's outputs, that the backward was started by `fabric.backward`."""
+    function = getattr(hook, "func", None)
+    is_named = getattr(function, "__name__", None) == "_backward_hook"
+    return is_named and function.__module__.endswith("fabric.wrappers")
+
+
 def unwrap_loader_classes() -> None:
     """`Fabric.launch(function)` leaves its wrappers on them if the function raises."""
     for base in (DataLoader, BatchSampler):

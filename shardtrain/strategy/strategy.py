@@ -136,8 +136,9 @@ class ShardedStrategy(MeshStrategy):
 
             self._pipelined = PipelinedSteps(module, self.engine.pipeline, fitting=fitting)
             exchange = self._pipelined.exchange
-        if self.mesh.tensor > 1:
+        if self.mesh.size("peers") > 1:
             self._batch_sync = BatchSync(world, self.engine.exchange)
+        if self.mesh.tensor > 1:
             rank_zero_info(_UNVERIFIED)
         if fitting:
             self.setup_optimizers(trainer)
@@ -208,6 +209,7 @@ class ShardedStrategy(MeshStrategy):
         step = partial(super().training_step, *args, **kwargs)
         with self._step(backward_follows=True):
             output = step() if self._pipelined is None else self._pipelined.forward(step)
+            output = self.engine.returned(output)
         if output is None and self._module.automatic_optimization:
             if self._pipelined is not None:
                 self._pipelined.advance()
@@ -218,17 +220,17 @@ class ShardedStrategy(MeshStrategy):
     @override
     def validation_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._step():
-            return super().validation_step(*args, **kwargs)
+            return self.engine.returned(super().validation_step(*args, **kwargs))
 
     @override
     def test_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._step():
-            return super().test_step(*args, **kwargs)
+            return self.engine.returned(super().test_step(*args, **kwargs))
 
     @override
     def predict_step(self, *args: object, **kwargs: object) -> object:
         with self._step():
-            return super().predict_step(*args, **kwargs)
+            return self.engine.returned(super().predict_step(*args, **kwargs))
 
     @contextmanager
     def _step(self, *, backward_follows: bool = False) -> Iterator[None]:

@@ -43,6 +43,7 @@ class Owner(Protocol):
     """
 
     world: World
+    before_new_role: Callable[[str], None]  # a parameter is about to be frozen, unfrozen or hooked
 
     def is_inside_unit(self, slot: Slot) -> bool:
         """Whether reads see a copy that is gathered anyway, and so are no collective."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardtrain import _torch, trees
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import loans, registry
+from shardtrain.tensor.activation import comes_first
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.shard import Args, Function, Kwargs, LocalShard, region_of
 from shardtrain.tensor.spec import LayoutSpec
@@ -42,6 +43,8 @@ class Sharded(_torch.ShardedTensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if comes_first(types):
+            return NotImplemented
         kwargs = kwargs or {}
         if loans.by_shard:
             shards = (leaf.shard for leaf in trees.leaves((args, kwargs), Sharded))

@@ -8,6 +8,7 @@ from torch import Tensor
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import TensorCut
 from shardtrain.plan.mesh import MeshCoord
+from shardtrain.tensor.kept import kept
 
 
 def join_slices(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
@@ -95,8 +96,12 @@ class _ReduceFromTP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World, name: str) -> Tensor:
         ctx.how = world, name
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        return world.all_reduce(total, "tensor", f"summing {name}").wait()
+
+        def summed() -> Tensor:
+            total = tensor.clone(memory_format=torch.contiguous_format)
+            return world.all_reduce(total, "tensor", f"summing {name}").wait()
+
+        return kept(summed)
 
     @staticmethod
     @torch.compiler.disable

@@ -27,7 +27,7 @@ class LayoutSpec(_torch.ShardingSpec):
         replicated = isinstance(self.layout.placement, Replicated)
         if home.pipeline not in self.layout.stages:
             home = home._replace(pipeline=self.layout.stages[0])
-        for shard in [home.shard] if replicated else range(mesh.shard):
+        for shard in [home.shard] if replicated else range(mesh.size("shard")):
             for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
                 yield home._replace(shard=shard, tensor=tensor)
 

@@ -215,7 +215,7 @@ def test_a_sum_over_all_ranks_that_counts_tensor_peers_twice():
         return module.net(batch).square().sum() / count
 
     assert_caught(
-        numerics(lambda: Stepping(step), SPLIT_MLP, 4), "the loss", "once per tensor rank"
+        numerics(lambda: Stepping(step), SPLIT_MLP, 4), "the loss", "once for each that reads it"
     )
 
 

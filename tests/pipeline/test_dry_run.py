@@ -24,6 +24,7 @@ from shardtrain.plan.schedule import Schedule
 from tests import models
 from tests.dryrun import measuring
 from tests.dryrun.support import facts, loader
+from tests.pipeline import support
 from tests.pipeline.support import INTERLEAVED, TWO, Stepping, squared
 from tests.pipeline.test_steps import a_running_mean, a_sum_in_place, with_state
 from tests.pipeline.test_trainer import Logging
@@ -130,6 +131,14 @@ def locking():
     return partial(Stepping, step)
 
 
+def with_a_module_of_settings():
+    def step(module, x):
+        support.latest = x
+        return squared(module, x)
+
+    return Stepping(step)
+
+
 def job_of(make_module, batch):
     config = load_config(TWO)
     return TrainerJob(
@@ -142,7 +151,14 @@ def job_of(make_module, batch):
     )
 
 
-@pytest.mark.parametrize(("make", "name"), [(counting, "Counting.calls"), (locking(), "lock")])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (counting, "Counting.calls"),
+        (locking(), "lock"),
+        (with_a_module_of_settings, "tests.pipeline.support.latest"),
+    ],
+)
 def test_state_that_only_simulated_stages_would_share_sends_the_job_to_real_ones(make, name):
     runner = SimulatedRunner(job_of(make, models.vectors), steps=2)
     with leaving_no_trace():

@@ -4,7 +4,6 @@ import random
 from functools import partial
 from types import SimpleNamespace
 
-import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -349,80 +348,6 @@ def error_of(name):
 def test_what_stages_cannot_follow_is_refused_on_every_rank(ranks, name):
     for error in ranks(2, error_of, name):
         assert REFUSED[name][2] in error
-
-
-class Scaled(Block):
-    """Has a setting, an object with another, and a count of its own."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale, self.settings, self.calls = 1.0, SimpleNamespace(shift=0.0), 0
-        self.register_buffer("gain", torch.zeros(()))
-
-    def forward(self, x, offset=0):
-        self.calls += 1
-        x = super().forward(x + offset) * self.scale + self.gain + self.settings.shift
-        return x * (1 + 0.01 * self.calls if self.training else 0.5)
-
-
-def with_changing_settings(module, x):
-    number, seen = module.trainer.fit_loop.total_batch_idx, []
-    offset, x = x.mean(0), module.first(x)
-    for block in module.blocks:
-        block.scale, block.settings.shift = 1 - 0.05 * number, 0.02 * number
-        with block.up.register_forward_hook(lambda _, __, output: seen.append(output)):
-            x = block.train(number != 4)(x, offset)
-        offset.mul_(0.5)
-    return module.head(x).square().mean() + sum(output.mean() for output in seen)
-
-
-def sees_blocks_as_the_step_had_them():
-    split = ["blocks.1", "blocks.2", "blocks.3", "blocks.4", "blocks.5"]
-    sharding = TWO | {"pipeline": {"schedule": "interleaved", "split": split}}
-    make = partial(Stepping, with_changing_settings, Scaled, 6)
-    assert_equals_ddp(make, vectors, sharding, **WINDOWS)
-
-
-def test_a_chunk_that_runs_later_sees_its_blocks_and_inputs_as_the_step_had_them(ranks):
-    ranks(2, sees_blocks_as_the_step_had_them)
-
-
-class Sometimes(Scaled):
-    def forward(self, x, context=None):
-        if self.calls == 3:
-            context.x = x
-        return super().forward(x)
-
-
-def reset(module, x):
-    module.blocks[3].calls = 0
-    return squared(module, x)
-
-
-class Filling(pl.Callback):
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        module.blocks[3].gain.fill_(1 + batch_idx)
-
-
-def refusals_when_interleaved():
-    def refused(words, step, block, **arguments):
-        with pytest.raises(ShardingError, match=words):
-            make = partial(Stepping, step, block)
-            train(make, vectors, TWO | INTERLEAVED, tensor=2, **WINDOWS, **arguments)
-
-    def with_a_context(module, x):
-        for block in module.blocks:
-            x = block(x, SimpleNamespace())
-        return x.mean()
-
-    refused("calls in blocks.3 is changed from outside", reset, Scaled)
-    refused("a buffer in blocks.3 is changed from outside", squared, Scaled, callbacks=[Filling()])
-    refused("sets a tensor in a SimpleNamespace, which its first call", with_a_context, Sometimes)
-
-
-@pytest.mark.ranks("gloo")
-def test_what_a_chunk_that_runs_later_would_miss_is_refused(ranks):
-    ranks(2, refusals_when_interleaved)
 
 
 def logs_what_a_block_has_stored():

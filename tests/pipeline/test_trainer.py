@@ -220,7 +220,7 @@ def test_a_rank_that_waits_in_a_hook_does_not_hang_the_stage_that_waits_for_it(r
 
 
 def peeks_alone():
-    with pytest.raises(ShardingError, match="Read it on every rank"):
+    with pytest.raises(ShardingError, match="Do it on every rank"):
         train(
             partial(Stepping, squared), vectors, TWO, tensor=2, callbacks=[Peeking([0])], **WINDOWS
         )

@@ -20,4 +20,7 @@ def test_coordinates_sizes_and_roles_name_the_same_axes():
 def test_each_axis_is_a_key_of_the_config_and_can_take_the_ranks_left(axis):
     others = {other: 2 for other in AXES if other != axis}
     mesh = load_config({"mesh": {axis: -1, **others}}).resolve_mesh(3 * 2 ** len(others))
-    assert {name: mesh.size(name) for name in AXES} == {axis: 3, **others}
+    assert mesh.to_dict() == {axis: 3, **others}
+    for role in SPANS:
+        for group in mesh.groups(role):
+            assert [mesh.index(mesh.coord(rank), role) for rank in group] == list(range(len(group)))

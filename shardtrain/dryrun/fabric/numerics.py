@@ -64,7 +64,7 @@ class FabricRunner(Runner[FabricJob]):
         try:
             with (
                 ExitStack() as tracking,
-                SplitDropoutMode(self.dropout) if job.mesh.tensor > 1 else nullcontext(),
+                SplitDropoutMode(self.dropout) if job.mesh.size("peers") > 1 else nullcontext(),
             ):
                 strategy.run(precision)
             run.bits = narrowest_bits(strategy.precision.precision, strategy.models, job)

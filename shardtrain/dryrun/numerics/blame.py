@@ -60,8 +60,9 @@ def _cause(one: Difference, plan: Plan) -> str:
     if one.moment.what == "clipped gradient":
         return " Look at how gradients are clipped, and at on_before_optimizer_step."
     if parameter is None:
-        peers = plan.mesh.size() > plan.mesh.size("metric")
-        return " A collective over all ranks counts each sample once per tensor rank." * peers
+        peers = plan.mesh.size("stage" if one.moment.what == "loss" else "world")
+        words = " A collective over all ranks counts a sample once for each that reads it."
+        return words * (peers > plan.mesh.size("metric"))
     if one.moment.what == "weight" and one.moment.batch and plan.options.elementwise_optimizers:
         return " Likely cause: a class in sharding.elementwise_optimizers is not elementwise."
     own = _rules([parameter])

@@ -37,7 +37,7 @@ class SplitDropout:
 
     def follow(self, root: nn.Module, world: World, *, sharded: bool) -> None:
         self._root, self._own.world, self._drew = root, world, set()
-        self._split = sharded and world.mesh.tensor > 1
+        self._split = sharded and world.mesh.size("peers") > 1
 
     def keeps_everything(self, func: Op, tensor: Tensor) -> bool:
         if (world := getattr(self._own, "world", None)) is None:
@@ -51,7 +51,9 @@ class SplitDropout:
         if not self._split and not self.shapes:
             return False
         models = (self._root, *self._root.children()) if self._split else ()
-        in_split = any(e.region and e.region.is_open for e in filter(None, map(engine_of, models)))
+        in_split = world.draws_apart or any(
+            e.region and e.region.is_open for e in filter(None, map(engine_of, models))
+        )
         if func is not aten.bernoulli_.float:
             if in_split and "attention" not in func.__name__:  # it is tagged as random regardless
                 self.other_draws.add(places.place(places.caller()))

@@ -20,6 +20,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.numerics.values import FullTensor, full_tensors, of_every_rank
+from shardtrain.tensor.activation import Activation
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree, leaves, records
 
@@ -143,4 +144,4 @@ class Recorder:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return not isinstance(tensor, Sharded) and tensor.layout == torch.strided
+    return not isinstance(tensor, Sharded | Activation) and tensor.layout == torch.strided

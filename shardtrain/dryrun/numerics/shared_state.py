@@ -11,7 +11,7 @@ from functools import partial
 from inspect import isclass, isfunction, ismethod, ismodule
 from itertools import islice
 from sys import modules
-from types import CellType, SimpleNamespace
+from types import CellType, CodeType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class SharedState:
             now = _state(value)
             for key in {**before, **now}:
                 if key not in before or key not in now or not _is_same(before[key], now[key]):
-                    return key if isclass(value) or isfunction(value) else name
+                    return key if isclass(value) or isfunction(value) or ismodule(value) else name
         return None
 
 
@@ -82,6 +82,10 @@ def _parts(value: Any) -> Iterator[Part]:
         yield "0", value.__func__
     elif isfunction(value):
         yield from _used_by(value)
+    elif ismodule(value):
+        if _is_users(getattr(value, "__file__", None) or ""):
+            own = vars(value).items()
+            yield from ((f"{value.__name__}.{k}", v) for k, v in own if not k.startswith("__"))
     elif isclass(value):
         if _is_users(getattr(modules.get(value.__module__), "__file__", None) or ""):
             yield from (
@@ -101,11 +105,16 @@ def _unwrapped(function: Callable[..., object]) -> object:
     return function
 
 
+def _names_in(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for one in inner for name in _names_in(one))]
+
+
 def _used_by(function: Any) -> Iterator[Part]:
     code = function.__code__
     if _is_users(code.co_filename):
         yield from (
-            (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
+            (n, function.__globals__[n]) for n in _names_in(code) if n in function.__globals__
         )
         cells: tuple[CellType, ...] = function.__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
@@ -121,4 +130,4 @@ def _is_users_object(value: object) -> bool:
 
 
 def _is_users(file: str) -> bool:
-    return places.owner_of_file(file) == "user" and not file.startswith(_INSTALLED)
+    return bool(file) and places.owner_of_file(file) == "user" and not file.startswith(_INSTALLED)

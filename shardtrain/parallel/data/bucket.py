@@ -53,7 +53,9 @@ class Bucket:
             packing = ReplicatedPacking
         elif isinstance(first.layout.placement, Flat) and not lone:
             packing = FlatPacking
-        self._packing = packing([tensor.shard.layout for tensor in tensors], self.world.mesh.shard)
+        self._packing = packing(
+            [tensor.shard.layout for tensor in tensors], self.world.mesh.size("shard")
+        )
         self._lengths = self.world.each(self._packing.lengths)
         self._flat: Tensor | None = None
         if not lone:
@@ -152,7 +154,7 @@ class Bucket:
         if self.tensors[0].shard.layout.cut is None:
             # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
             flat = world.broadcast(flat, "tensor", None).wait()
-        ranks = world.mesh.gradient_divisor
+        ranks = world.mesh.size("gradient")
 
         def averaged(at: MeshCoord, flat: Tensor) -> list[Tensor]:
             if ranks > 1:

@@ -13,6 +13,7 @@ from shardtrain import _torch, trees
 from shardtrain.parallel.data.reading import Read
 from shardtrain.parallel.data.saving import saving_by_reference
 from shardtrain.tensor import loans
+from shardtrain.tensor.activation import comes_first
 from shardtrain.tensor.loans import ADDRESSES, LentAddress
 from shardtrain.tensor.registry import Args, Function, Kwargs, ours
 from shardtrain.tensor.sharded import Sharded, unreachable
@@ -43,7 +44,7 @@ class WeightView:
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Sharded in types:
+        if Sharded in types or comes_first(types):
             return NotImplemented
         # `.data` would hide its writes.
         return call_gathered(Tensor.detach if func == _GET_DATA else func, args, kwargs or {})

@@ -24,7 +24,9 @@ class DataParallel:
 
     def __init__(self, scheduler: UnshardScheduler) -> None:
         self.scheduler, self.world = scheduler, scheduler.world
-        self.before_gradient_read: Callable[[], None] | None = None
+        # A pipeline's, which may have backwards in flight.
+        self.before_gradient_read: Callable[[], None] = lambda: None
+        self.before_new_role: Callable[[str], None] = lambda name: None
 
     def call_gathered(
         self,
@@ -55,8 +57,7 @@ class DataParallel:
         self.scheduler.reducer.arrived(cast(Sharded, parameter), local)
 
     def complete_gradients(self) -> None:
-        if self.before_gradient_read is not None:
-            self.before_gradient_read()
+        self.before_gradient_read()
         if self.scheduler.reducer.has_deferred and not _torch.in_backward():
             self.scheduler.reducer.flush()
 

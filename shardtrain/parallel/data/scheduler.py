@@ -238,7 +238,7 @@ class UnshardScheduler:
         self.release_idle()
 
     def pin(self, group: ParamGroup) -> None:
-        if not (group.pins or self.running) and group.tensors and self.world.mesh.shard > 1:
+        if not (group.pins or self.running) and group.tensors and self.world.mesh.size("shard") > 1:
             self.world.agree(f"entering gathered(), for {group.name}")
         self.reducer.expect_strays()
         group.pins += 1

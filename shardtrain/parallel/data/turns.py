@@ -54,8 +54,10 @@ class Turns:
         self._request(BACKWARD, group, (2, -group.order, 0))
 
     def _request(self, action: str, group: ParamGroup, priority: tuple[int, ...]) -> None:
-        if self._world.mesh.tensor > 1:  # peers compute together, so they cannot serve each other
-            self._world.agree(Entering(f"{action} {group.name}"), "tensor")
+        if (
+            self._world.mesh.size("peers") > 1
+        ):  # peers compute together, so they cannot serve each other
+            self._world.agree(Entering(f"{action} {group.name}"), "peers")
         self._world.request(self._reading(action, group), priority)
 
     def _reading(self, action: str, group: ParamGroup) -> Request:
@@ -71,7 +73,7 @@ class Turns:
             )
 
     def gather(self, group: ParamGroup, rounded: bool) -> None:
-        if self._world.mesh.shard > 1 and group.tensors:
+        if self._world.mesh.size("shard") > 1 and group.tensors:
             action = GATHER_ROUNDED if rounded else GATHER
             self._world.request(self._reading(action, group), (0, group.order))
 

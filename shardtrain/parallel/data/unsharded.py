@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch, trees
+from shardtrain.tensor.activation import Activation
 from shardtrain.tensor.stand_for import stand_for
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class UnshardedParams:
             return output
 
         def tied(tensor: Tensor) -> object:
+            if isinstance(tensor, Activation) and tensor.requires_grad:
+                return tensor.tied(lambda source: cast(Tensor, _Tie.apply(source, self.token)))
             return _Tie.apply(tensor, self.token) if tensor.requires_grad else tensor
 
         return cast(T, trees.mapped(output, Tensor, tied, trees.records))

@@ -19,7 +19,7 @@ class Window:
         self, scheduler: UnshardScheduler, groups: Sequence[ParamGroup], options: Options
     ) -> None:
         world, self._scheduler, self._reducer = scheduler.world, scheduler, scheduler.reducer
-        is_whole = world.mesh.shard == 1
+        is_whole = world.mesh.size("shard") == 1
         is_watched = any(p.hooks_after_reduce for group in groups for p in group.tensors)
         self._defers = options.defer_reduce or (is_whole and not is_watched)
         self._has_peers = world.mesh.size("gradient") > 1

@@ -44,9 +44,9 @@ class _Fetch(torch.autograd.Function):
         shard = table.shard
         world, tag = shard.world, f"looking up rows of {shard.name}"
         wanted, order, counts = world.each(
-            _requests, shard.layout, world.mesh.shard, shard.name, ids
+            _requests, shard.layout, world.mesh.size("shard"), shard.name, ids
         )
-        ones = [1] * world.mesh.shard
+        ones = [1] * world.mesh.size("shard")
         sent = world.each(_as_list, counts)
         received = world.each(_as_list, world.all_to_all(counts, "shard", tag, ones, ones).wait())
         asked = world.all_to_all(wanted, "shard", tag, sent, received).wait()
@@ -74,7 +74,7 @@ class _Fetch(torch.autograd.Function):
             rows = world.all_to_all(rows, "shard", tag, sent, received).wait()
             asked, rows = _from_all_replicas(world, asked, rows, tag)
             rows = world.broadcast(rows, "tensor", tag).wait()  # keeps peers equal to the bit
-            width, ranks = shard.layout.shape[1], world.mesh.gradient_divisor
+            width, ranks = shard.layout.shape[1], world.mesh.size("gradient")
 
             def averaged(at: MeshCoord, local: Tensor, asked: Tensor, rows: Tensor) -> Tensor:
                 return _add_rows(len(local) // width, asked, rows.view(-1, width) / ranks).view(-1)

@@ -15,6 +15,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.tensor import write_check
+from shardtrain.tensor.activation import Activation
 
 _CAUSE = (
     "A block may have left something in an attribute, or with a pre-hook or a backward hook, which"
@@ -41,7 +42,11 @@ class Agreement:
         self._constants[what] = hash((self._constants.get(what, 0), _digest(constants)))
         for tensor in tensors:
             with torch.no_grad(), _torch.without_function_handlers():
-                if tensor.numel() and tensor.layout == torch.strided:
+                if (
+                    tensor.numel()
+                    and tensor.layout == torch.strided
+                    and not isinstance(tensor, Activation)
+                ):
                     total = self._prints.get(what, 0)
                     self._prints[what] = self._world.each(_add, total, tensor, self._world.device)
 

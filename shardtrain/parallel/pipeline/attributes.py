@@ -1,77 +1,176 @@
-"""A queued block runs after later steps have begun, and must see itself as its own step left it."""
+"""Work that runs after later steps have begun must see modules as its own step left them."""
 
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline import arguments
 from shardtrain.parallel.pipeline.writes import version_of
-from shardtrain.tensor.shard import Function
 
 Table = dict[Any, Any]
-Changes = list[tuple[Table, Any, Any]]  # table, key and another value
 _MISSING = object()
+_MOST_ENTRIES = 256  # of a dict that holds settings, and not data
+_MOST_ELEMENTS = 2**16  # of a tensor that is copied
+_LIBRARIES = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "shardtrain",
+)  # whose objects stay as they are
 
 
-class Attributes:
-    """Owns the record of which attributes one block sets itself.
+class _Entry(NamedTuple):
+    """Another value for one key. The label is the same for a table in all snapshots."""
 
-    All others, with its hooks and the objects that it holds, are put back while a queued call runs.
-    No attribute may be set from both sides.
+    label: Hashable
+    table: Table
+    key: Any
+    value: Any
+
+
+class Snapshot:
+    """Modules' attributes, hooks and small tensors, with those of the objects that they hold."""
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        given: Iterable[object] = (),
+        root: nn.Module | None = None,
+    ) -> None:
+        """Of `root` it has only the attributes themselves."""
+        tables = [table for module in modules for table in _torch.tables_of(module)]
+        tables += [] if root is None else [vars(root)]
+        labelled = [
+            (id(table), table) for table in (*tables, *_tables_in(arguments.held_by(modules)))
+        ]
+        labelled += [(type(one), table) for one in given for table in _tables_in([one])]
+        self.tables: list[tuple[Hashable, Table, Table]] = [(n, t, dict(t)) for n, t in labelled]
+        buffers = [buffer for module in modules for buffer in module._buffers.values()]
+        held = [found.tensor for found in arguments.contents((), modules)]
+        with torch.no_grad(), _torch.without_function_handlers():
+            self.tensors = [
+                (
+                    tensor,
+                    tensor._version,
+                    tensor.clone() if tensor.numel() <= _MOST_ELEMENTS else None,
+                )
+                for tensor in {id(t): t for t in (*buffers, *held)}.values()
+                if _is_a_setting(tensor)
+            ]
+
+    def changes(self) -> list[_Entry]:
+        """That would lead back to it."""
+        return [
+            _Entry(label, table, key, old.get(key, _MISSING))
+            for label, table, old in self.tables
+            if (table or old) and list(map(id, table.values())) != list(map(id, old.values()))
+            for key in {**old, **table}
+            if table.get(key, _MISSING) is not old.get(key, _MISSING)
+        ]
+
+    def renew(self) -> None:
+        self.tables = [(label, table, dict(table)) for label, table, _ in self.tables]
+
+
+class Rewinder:
+    """Owns the record of what one kind of late work changes itself. All else is put back for it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.own: dict[tuple[Hashable, Any], _Entry] = {}  # with what it has left there
+        self.own_tensors: dict[int, tuple[Tensor, int]] = {}  # with the version that it has left
+
+    @contextmanager
+    def to(self, then: Snapshot, *, is_learning: bool) -> Iterator[list[str]]:
+        """Gives the attributes that the work has set for the first time.
+
+        While it `is_learning`, the host waits to compare values: not every write counts a version.
+        """
+        undo = _apply([one for one in then.changes() if (one.label, one.key) not in self.own])
+        then.renew()
+        tensors = self._rewind_tensors(then)
+        new: list[str] = []
+        try:
+            yield new
+            for _, table, key, _ in (changes := then.changes()):
+                undo = [one for one in undo if one.table is not table or one.key != key]
+            for change in changes:
+                new += [str(change.key)] * ((change.label, change.key) not in self.own)
+                left = change.table.get(change.key, _MISSING)
+                self.own[change.label, change.key] = change._replace(value=left)
+        finally:
+            _apply(undo)
+            self._wind_tensors_on(tensors, is_learning)
+
+    def _rewind_tensors(self, then: Snapshot) -> list[tuple[Tensor, Tensor, Tensor]]:
+        found = []
+        for tensor, version, old in then.tensors:
+            if id(tensor) in self.own_tensors:
+                continue
+            if old is None and version_of(tensor) != version:
+                raise ShardingError(
+                    f"A tensor of shape {list(tensor.shape)} in {self._name} was written while a"
+                    " micro-batch still needed it. Assign a new tensor, or write it after an"
+                    " optimizer step."
+                )
+            if old is not None and old.shape == tensor.shape:
+                found.append((tensor, old, tensor.detach().clone()))
+                tensor.data.copy_(old)
+        return found
+
+    def _wind_tensors_on(
+        self, tensors: list[tuple[Tensor, Tensor, Tensor]], is_learning: bool
+    ) -> None:
+        for tensor, old, now in tensors:
+            untouched = tensor.data == old
+            if is_learning and not untouched.all():
+                self.own_tensors[id(tensor)] = tensor, 0
+            tensor.data.copy_(torch.where(untouched, now, tensor.data))
+        self.own_tensors = {n: (t, version_of(t)) for n, (t, _) in self.own_tensors.items()}
+
+
+class QueuedCalls:
+    """Owns the snapshots of one block's calls that have yet to run.
+
+    No attribute may be set both by the block and from outside, within one window.
     """
 
     def __init__(self, block: str) -> None:
-        self._block = block
-        self._own: dict[tuple[int, Any], tuple[Table, Any]] = {}  # with what it has left there
-        self._buffer_versions: dict[int, int] = {}
-        self._queued = 0
+        self._block, self._rewinder = block, Rewinder(block)
 
-    def as_they_are_now(
-        self, modules: list[nn.Module], call: Function, *, is_awaited: bool
-    ) -> Function:
-        self._check(modules)
-        self._queued += 1
-        then = _snapshot(_tables(modules))
+    def begin_window(self) -> None:
+        own, tensors = self._rewinder.own, self._rewinder.own_tensors
+        own.update(
+            {n: one._replace(value=one.table.get(one.key, _MISSING)) for n, one in own.items()}
+        )
+        tensors.update({n: (tensor, version_of(tensor)) for n, (tensor, _) in tensors.items()})
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            self._check(modules)
-            by_others = [c for c in _changes(then) if (id(c[0]), c[1]) not in self._own]
-            undo = _apply(by_others)
-            before = _snapshot(table for table, _ in then)
-            try:
-                result = call(*args, **kwargs)
-                self._note(_changes(before), is_awaited)
-            finally:
-                _apply(undo)
-                self._queued -= 1
-            self._buffer_versions = _buffer_versions(modules)
-            return result
+    def snapshot(self, modules: list[nn.Module], given: list[object]) -> Snapshot:
+        self._check()
+        return Snapshot(modules, given)
 
-        return run
+    @contextmanager
+    def running(self, then: Snapshot, *, is_awaited: bool) -> Iterator[None]:
+        self._check()
+        with self._rewinder.to(then, is_learning=is_awaited) as new:
+            yield
+        if new and not is_awaited:
+            refuse_late_change(self._block, new[0])
 
-    def _note(self, changes: Changes, is_awaited: bool) -> None:
-        for table, key, _ in changes:
-            if not is_awaited and (id(table), key) not in self._own:
-                refuse_late_change(self._block, str(key))
-            self._own[id(table), key] = table, table.get(key, _MISSING)
-
-    def _check(self, modules: list[nn.Module]) -> None:
-        found = [
-            str(key)
-            for (_, key), (table, value) in self._own.items()
-            if table.get(key, _MISSING) is not value
-        ]
-        earlier, self._buffer_versions = self._buffer_versions, _buffer_versions(modules)
-        if self._queued and any(self._buffer_versions.get(k, n) != n for k, n in earlier.items()):
-            found.append("a buffer")
+    def _check(self) -> None:
+        own, tensors = self._rewinder.own.values(), self._rewinder.own_tensors.values()
+        found = [str(one.key) for one in own if one.table.get(one.key, _MISSING) is not one.value]
+        found += ["A buffer" for tensor, version in tensors if version_of(tensor) != version]
         if found:
             raise ShardingError(
-                f"{found[0]} in {self._block} is changed from outside the block, whose calls the"
-                " interleaved schedule runs later. Pass the value as an argument, or set"
-                " sharding.pipeline.schedule to 1f1b."
+                f"{found[0]} in {self._block} is changed both by the block and from outside it, and"
+                " the interleaved schedule runs the block later. Pass the value as an argument, or"
+                " set sharding.pipeline.schedule to 1f1b."
             )
 
 
@@ -83,41 +182,33 @@ def refuse_late_change(block: str, what: str) -> NoReturn:
     )
 
 
-def _tables(modules: list[nn.Module]) -> list[Table]:
-    held = [
-        v if isinstance(v, dict) else vars(v)
-        for v in arguments.held_by(modules)
-        if not isinstance(v, list)
-    ]
-    return [*held, *(table for module in modules for table in _torch.tables_of(module))]
+def _is_a_setting(tensor: Tensor | None) -> bool:
+    """And not an activation that a block has kept."""
+    if not _torch.is_plain(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_inference())
 
 
-def _snapshot(tables: Iterable[Table]) -> list[tuple[Table, Table]]:
-    return [(table, dict(table)) for table in tables]
+def _tables_in(values: Iterable[object]) -> list[Table]:
+    found: dict[int, Table] = {}
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        is_theirs = type(value).__module__.partition(".")[0] in _LIBRARIES
+        table = vars(value) if arguments.is_stateful(value) and not is_theirs else value
+        table = value if isinstance(value, dict) else table
+        if isinstance(table, dict) and id(table) not in found and len(table) <= _MOST_ENTRIES:
+            found[id(table)] = table
+            pending += [part for part in table.values() if type(part) not in arguments.ATOMS]
+    return list(found.values())
 
 
-def _changes(snapshot: list[tuple[Table, Table]]) -> Changes:
-    """That would lead back to it."""
-    return [
-        (table, key, old.get(key, _MISSING))
-        for table, old in snapshot
-        if (table or old) and list(map(id, table.values())) != list(map(id, old.values()))
-        for key in {**old, **table}
-        if table.get(key, _MISSING) is not old.get(key, _MISSING)
-    ]
-
-
-def _apply(changes: Changes) -> Changes:
+def _apply(changes: list[_Entry]) -> list[_Entry]:
     """Returns those that undo them."""
-    undo = [(table, key, table.get(key, _MISSING)) for table, key, _ in changes]
-    for table, key, value in changes:
+    undo = [one._replace(value=one.table.get(one.key, _MISSING)) for one in changes]
+    for _, table, key, value in changes:
         if value is _MISSING:
             table.pop(key, None)
         else:
             table[key] = value
     return undo
-
-
-def _buffer_versions(modules: list[nn.Module]) -> dict[int, int]:
-    buffers = (buffer for module in modules for buffer in module._buffers.values())
-    return {id(buffer): version_of(buffer) for buffer in buffers if buffer is not None}

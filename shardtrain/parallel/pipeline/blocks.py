@@ -13,8 +13,9 @@ from shardtrain import _torch, trees
 from shardtrain.comm.tags import CallingBlock
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline import arguments, forms
-from shardtrain.parallel.pipeline.attributes import Attributes, refuse_late_change
+from shardtrain.parallel.pipeline.attributes import QueuedCalls, Snapshot, refuse_late_change
 from shardtrain.parallel.pipeline.forms import Arguments, tensors_in
+from shardtrain.parallel.pipeline.mirroring import mirrored
 from shardtrain.parallel.pipeline.outlines import Outlines
 from shardtrain.parallel.pipeline.tracing import Call, Trace
 from shardtrain.tensor.shard import Args, Function, Kwargs
@@ -53,39 +54,42 @@ class Block:
         self.outlines: dict[Hashable, Outlines] = {}
         self._caches: WeakIdKeyDictionary = WeakIdKeyDictionary()  # that it has filled
         self._writes_to: set[type] = set()  # kinds of object
-        self._attributes = Attributes(name)
+        self._queued = QueuedCalls(name)
         self.look_again()
 
     def look_again(self) -> None:
         """For modules and parameters that have been replaced."""
         self._named = list(self.module.named_modules())
-        self._modules = [module for _, module in self._named]
+        self.modules = [module for _, module in self._named]
         self._parameters = list(self.module.parameters())
+        self._queued.begin_window()
 
     def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:
         # Ranks that wait for another stage could not serve a unit that they have skipped.
         trace.world.agree(CallingBlock(f"calling {self._name}"))
         if trace.changed:
-            for value in (*_objects_in(args, kwargs), *arguments.held_by(self._modules)):
+            for value in (*_objects_in(args, kwargs), *arguments.held_by(self.modules)):
                 if (change := trace.changed.get(id(value))) and change[2] != self.chunk:
                     _refuse_passing_on(change[1], value, self._name)
         hooks, given = self._users_hooks(), Arguments(args, kwargs)
-        with _torch.without_function_handlers():
-            trainable = tuple([parameter.requires_grad for parameter in self._parameters])
+        trainable = self._trainable()
         kind = given.kind, forms.modes(trace.world.device), self.module.training
         key = kind, trainable, tuple([hook[:2] for hook in hooks])
         outlines = self.outlines.get(key) or self.outlines.setdefault(key, Outlines())
         known = outlines.get(given.shapes)
-        run: Function = partial(self._run, _Occasion(trace, hooks, stance, known is None))
+        occasion = _Occasion(trace, hooks, stance, known is None)
+        run: Function = partial(self._run, occasion)
         if (own := trace.batch.passes.get(self.chunk)) and own.is_queued:
-            run = self._attributes.as_they_are_now(self._modules, run, is_awaited=known is None)
+            objects = [one for one in _objects_in(args, kwargs) if not arguments.is_cache(one)]
+            then = self._queued.snapshot(self.modules, objects)
+            run = partial(self._run_later, occasion, then, trainable)
         call = Call(f"the output of {self._name}", self.chunk, run, [], known)
         if (
             torch.is_grad_enabled()
         ):  # training cannot wait for each block, and has no use for a cache
             output, fired = trace.run(call, given)
         else:
-            with arguments.mirrored(_objects_in(args, kwargs), trace, self.chunk, self._name):
+            with mirrored(_objects_in(args, kwargs), trace, self.chunk, self._name):
                 output, fired = trace.run(call, given)
         if known is None:
             outlines.add(given.shapes, call.outline)
@@ -93,6 +97,32 @@ class Block:
             if value := trace.values.of(tensor):
                 value.is_borrowed = True
         return output, [(hooks[number], *rest) for number, *rest in fired]
+
+    def _trainable(self) -> tuple[bool, ...]:
+        with _torch.without_function_handlers():
+            return tuple([parameter.requires_grad for parameter in self._parameters])
+
+    def _run_later(
+        self,
+        occasion: _Occasion,
+        then: Snapshot,
+        trainable: tuple[bool, ...],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tree:
+        now = self._trainable()
+        self._set_trainable(trainable)
+        try:
+            with self._queued.running(then, is_awaited=occasion.is_awaited):
+                return self._run(occasion, *args, **kwargs)
+        finally:
+            self._set_trainable(now)
+
+    def _set_trainable(self, flags: tuple[bool, ...]) -> None:
+        with _torch.without_function_handlers():
+            for parameter, flag in zip(self._parameters, flags, strict=True):
+                parameter.requires_grad = flag
 
     def _users_hooks(self) -> list[_Hook]:
         return [
@@ -146,11 +176,11 @@ class Block:
                     " cache from call to call only under torch.no_grad()."
                 )
         objects = objects if torch.is_grad_enabled() else []
-        before = arguments.contents(objects, self._modules)
+        before = arguments.contents(objects, self.modules)
         containers = [v for v in (*args, *kwargs.values()) if not isinstance(v, _CONSTANTS)]
         passed = list(map(id, tensors_in(containers)))
         yield
-        for value in arguments.changed_owners(before, arguments.contents(objects, self._modules)):
+        for value in arguments.changed_owners(before, arguments.contents(objects, self.modules)):
             if arguments.is_cache(value):
                 self._caches[value] = True
                 continue

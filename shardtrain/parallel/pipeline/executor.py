@@ -1,7 +1,7 @@
 """The one loop that runs any schedule on one stage."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
@@ -9,8 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardtrain import _torch
 from shardtrain.comm.world import Pending, World
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline.attributes import Rewinder, Snapshot
 from shardtrain.parallel.pipeline.micro_batch import MicroBatch
 from shardtrain.parallel.pipeline.values import Values
 from shardtrain.patching import patched
@@ -53,8 +55,14 @@ class Executor:
     """
 
     def __init__(
-        self, schedule: Schedule, engine: Stage, parameters: Sequence[Sharded], values: Values
+        self,
+        schedule: Schedule,
+        engine: Stage,
+        parameters: Sequence[Sharded],
+        values: Values,
+        snapshot: Callable[[], Snapshot],
     ) -> None:
+        self._snapshot, self._rewinder = snapshot, Rewinder("a block")
         self.schedule = schedule
         self.newest: MicroBatch | None = None  # until the schedule has it, with or without a loss
         self.runs_a_queue = False
@@ -80,12 +88,14 @@ class Executor:
             self.newest, batch.is_first, self._is_fresh = batch, self._is_fresh, False
             with self._running(batch, backward=False):
                 yield
-        batch.versions = self._versions()
+        batch.weights = self._weights()
 
     def advance(self, *, is_end: bool = False) -> None:
-        if self.newest is not None:
-            self._in_flight[self._count], self.newest = self.newest, None
+        if (batch := self.newest) is not None:
+            self._in_flight[self._count], self.newest = batch, None
             self._count += 1
+            if self.schedule.ahead(self._stage):
+                batch.snapshot = self._snapshot()
         self._run_due(is_end=is_end)
 
     def run_queues(self) -> None:
@@ -157,16 +167,10 @@ class Executor:
         if batch.loss is None:
             own.finish_sending()
             return
-        if (versions := self._versions()) != batch.versions:
-            changed = zip(self._parameters, versions, batch.versions, strict=True)
-            name = next(parameter.shard.name for parameter, new, old in changed if new != old)
-            raise ShardingError(
-                f"{name} was written while a backward of the pipeline still needed it. Write"
-                " weights only after an optimizer step."
-            )
+        self._check_weights(batch)
         is_last = chunk == self.schedule.last_chunk
         from_loss = partial(batch.backward_from, batch.loss) if is_last else None
-        with self._running(batch, backward=True):
+        with self._running(batch, backward=True), self._as_after_its_step(batch):
             self._gradient_sends.append(own.backward(batch.needed, from_loss))
         self._finish_gradient_sends(_UNFINISHED_GRADIENT_SENDS)
 
@@ -176,8 +180,26 @@ class Executor:
             is_first=batch.is_first, is_last=batch.is_last, backward=backward
         )
 
-    def _versions(self) -> list[int]:
-        return [parameter.shard.version for parameter in self._parameters]
+    def _weights(self) -> list[tuple[int, bool]]:
+        with _torch.without_function_handlers():
+            return [(p.shard.version, p.requires_grad) for p in self._parameters]
+
+    def _check_weights(self, batch: MicroBatch) -> None:
+        if (weights := self._weights()) == batch.weights:
+            return
+        for parameter, new, old in zip(self._parameters, weights, batch.weights, strict=True):
+            if new != old:
+                change = "written" if new[1] == old[1] else "frozen or unfrozen in a step"
+                raise ShardingError(
+                    f"{parameter.shard.name} was {change} while a backward of the pipeline still"
+                    " needed it. Change weights only after an optimizer step."
+                )
+
+    def _as_after_its_step(self, batch: MicroBatch) -> AbstractContextManager[object]:
+        """For a recompute, a backward hook or the module's own `backward`."""
+        if batch.snapshot is None:
+            return nullcontext()
+        return self._rewinder.to(batch.snapshot, is_learning=batch.is_first)
 
     def _finish_gradient_sends(self, left: int) -> None:
         while len(self._gradient_sends) > left:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.comm.world import World
+from shardtrain.parallel.pipeline.attributes import Snapshot
 from shardtrain.parallel.pipeline.transfers import Pass
 from shardtrain.plan.schedule import Schedule
 
@@ -27,7 +28,8 @@ class MicroBatch:
         self.loss: Tensor | None = None  # if a backward is asked for
         self.backward_from: Callable[[Tensor], object] = Tensor.backward
         self.is_first = self.is_last = False  # of the run, and of the window
-        self.versions: list[int] = []  # of the weights, after the step
+        self.weights: list[tuple[int, bool]] = []  # version and whether trainable, after the step
+        self.snapshot: Snapshot | None = None  # after the step, if a backward comes later
         common = world.random_state()
         world.reseed(
             lambda at: (

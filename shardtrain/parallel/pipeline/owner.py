@@ -14,6 +14,7 @@ from shardtrain import _torch, trees
 from shardtrain.comm.tags import EarlyRead
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline import state
+from shardtrain.parallel.pipeline.attributes import Snapshot
 from shardtrain.parallel.pipeline.blocks import Block, run_hooks
 from shardtrain.parallel.pipeline.executor import Executor, Stage
 from shardtrain.parallel.pipeline.micro_batch import MicroBatch
@@ -45,7 +46,7 @@ class Pipeline:
         self._module, self._parameters, self._engine = module, parameters, stage
         self._schedule = plan.schedule
         self._values, self._state = Values(world, self._meet), state.BlockState(module, plan, world)
-        self.executor = Executor(plan.schedule, stage, parameters, self._values)
+        self.executor = Executor(plan.schedule, stage, parameters, self._values, self._snapshot)
         self._learnt: dict[Hashable, Tree] = {}
         self._trace: Trace | None = None
         self._stance: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -143,9 +144,14 @@ class Pipeline:
     def before_gradient_read(self) -> None:
         """Between the steps of a window, `.grad` is brought up to date on all stages."""
         if self._has_new_gradients and self.world.spans_stages:
-            self._agree_to_meet("a gradient")
+            self._agree_to_meet("reads a gradient")
             self.executor.drain()
             self._complete_gradients()
+
+    def before_new_role(self, name: str) -> None:
+        """What is in flight must not find a weight frozen, unfrozen or hooked."""
+        if self.executor.is_busy:
+            self._meet(f"changes {name}")
 
     def _complete_gradients(self) -> None:
         if self._has_new_gradients:
@@ -153,7 +159,7 @@ class Pipeline:
             state.complete_gradients(self._parameters, self.world)
 
     def _meet(self, what: str) -> bool:
-        """For the values of a placeholder, unless the step that made it awaits its backward."""
+        """Unless a step is under way, or awaits its backward."""
         if not (self.in_window and self.world.spans_stages) or self.executor.newest is not None:
             return False
         self._agree_to_meet(what)
@@ -161,8 +167,8 @@ class Pipeline:
         return True
 
     def _agree_to_meet(self, what: str) -> None:
-        self.world.agree(EarlyRead(f"reading {what} within a window"))
-        self._warn_of_stall(f"A hook that reads {what} within a window")
+        self.world.agree(EarlyRead(f"a hook that {what} within a window"))
+        self._warn_of_stall(f"A hook that {what} within a window")
 
     def _catch_up(self, cause: str | None) -> None:
         if cause is not None:
@@ -172,7 +178,7 @@ class Pipeline:
     def _warn_of_stall(self, cause: str) -> None:
         if self.world.mesh.rank(self.world.coords[0]) == 0:
             warnings.warn(
-                f"{cause} depends on computed values, so all pipeline stages wait for it. The"
+                f"{cause} makes all pipeline stages wait. The"
                 " numbers are right, but the stages overlap less.",
                 stacklevel=2,
             )
@@ -180,6 +186,11 @@ class Pipeline:
     def _settle(self) -> None:
         self._values.settle()
         self._state.share()
+
+    def _snapshot(self) -> Snapshot:
+        stage, stage_of = self.world.coords[0].pipeline, self._schedule.stage_of
+        own = [block for block in self.blocks if stage_of(block.chunk) == stage]
+        return Snapshot([module for block in own for module in block.modules], root=self._module)
 
     def _look_at_blocks(self) -> None:
         for block in self.blocks:

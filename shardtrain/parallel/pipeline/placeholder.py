@@ -11,6 +11,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.forms import METADATA, Form, tensors_in
+from shardtrain.tensor.activation import Activation
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
 
@@ -96,8 +97,8 @@ def become(tensor: Tensor, other: Tensor, world: World) -> None:
         with _torch.without_modes():
             plain = torch.empty(other.shape, dtype=other.dtype)
         other = plain.copy_(other)
-    names = (*Placeholder.ATTRIBUTES, *_torch.LOCAL_TENSOR_ATTRIBUTES)
-    own, others = ({n: getattr(t, n) for n in names if hasattr(t, n)} for t in (tensor, other))
+    names = (*Placeholder.ATTRIBUTES, *Activation.ATTRIBUTES, *_torch.LOCAL_TENSOR_ATTRIBUTES)
+    own, others = ({n: getattr(t, n) for n in names if _has_own(t, n)} for t in (tensor, other))
     _torch.swap_contents(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     for target, old, new in ((tensor, own, others), (other, others, own)):
@@ -105,6 +106,12 @@ def become(tensor: Tensor, other: Tensor, world: World) -> None:
             delattr(target, name)
         for name, value in new.items():
             setattr(target, name, value)
+
+
+def _has_own(tensor: Tensor, name: str) -> bool:
+    return name in vars(tensor) or (
+        name in _torch.LOCAL_TENSOR_ATTRIBUTES and hasattr(tensor, name)
+    )
 
 
 def _first(args: Args, kwargs: Kwargs) -> Placeholder:

@@ -67,7 +67,8 @@ class Router:
             chunk = max((holder for holder in holders if holder <= user), default=holders[0])
         else:
             name, chunk = self._buffers[id(tensor)]
-        if (id(tensor), chunk) not in self._resident:
+        known = self._resident.get((id(tensor), chunk))
+        if known is None or known[1].form.requires_grad != tensor.requires_grad:
             with torch.enable_grad():
                 value = Value(chunk, name, Form.of(tensor), is_borrowed=True)
             self._resident[id(tensor), chunk] = tensor, value

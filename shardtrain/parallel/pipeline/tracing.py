@@ -29,10 +29,12 @@ from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become
 from shardtrain.parallel.pipeline.routing import Router
 from shardtrain.parallel.pipeline.values import Value, Values
 from shardtrain.parallel.pipeline.writes import Uses, version_of
+from shardtrain.tensor.shapes import name_of
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
 
 _GRADIENTS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.grad.__get__}  # type: ignore[union-attr]
+_FREEZING = {Tensor.requires_grad_, cast(Any, Tensor.requires_grad).__set__}
 Needs = frozenset[int]
 
 
@@ -92,11 +94,13 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_paused or func in forms.METADATA:
             return func(*args, **kwargs)
+        if func in _FREEZING and isinstance(args[0], Sharded):  # which every stage has
+            return func(*args, **kwargs)
         given = (arguments := Arguments(args, kwargs)).tensors
         if (chunk := self.router.chunk_for(given)) is None:
             self._shared.note_use(given)
             return func(*args, **kwargs)
-        name = _name_of(func)
+        name = name_of(func)
         if func in _GRADIENTS or (getattr(func, "__module__", "") or "").startswith(
             "torch.distributed"
         ):
@@ -111,7 +115,9 @@ class Trace(TorchFunctionMode):
         weights = [t.shard for t in given if isinstance(t, Sharded) and self.values.of(t) is None]
         if not any(shard.layout.cut for shard in weights):
             call.outline = self.values.predictor.outline(func, arguments, written)
-            return self.run(call, arguments, stalls_for=f"The step's {name}")
+            return self.run(
+                call, arguments, stalls_for=f"The step's {name}, which needs computed values,"
+            )
         # Fake tensors would take a cut weight for whole.
         names, modes = tuple(shard.name for shard in weights), forms.modes(self.world.device)
         key = func, arguments.kind, arguments.shapes, modes, names
@@ -293,11 +299,6 @@ def _new_value(form: Form, call: Call, needs: Needs, given: list[Value | None]) 
             base.has_aliases = True
             value.added = value.added if value.is_borrowed else base.added
     return value
-
-
-def _name_of(func: Any) -> str:
-    name: str = getattr(func, "__name__", None) or str(func)
-    return getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def _bare(outline: Tree) -> Tree:

@@ -14,6 +14,7 @@ from shardtrain.comm.world import Pending, World
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.forms import Form, Modes, modes
 from shardtrain.parallel.pipeline.placeholder import Cell
+from shardtrain.tensor.activation import plain
 
 FORWARD, BACKWARD = 1, -1
 
@@ -125,7 +126,7 @@ def room(form: Form, world: World) -> Tensor:
 
 def packed(tensor: Tensor, world: World) -> Tensor:
     """A plain copy that can travel. Indexing gathers a sharded one."""
-    whole = tensor if _torch.is_plain(tensor) else tensor[...]
+    whole = tensor if _torch.is_plain(tensor) else plain(tensor)[...]
     return whole.to(world.device, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -14,6 +14,7 @@ from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
 from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become, placeholder_type
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
+from shardtrain.tensor.activation import plain
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
 
@@ -52,7 +53,7 @@ class Values:
     """
 
     def __init__(self, world: World, meet: Callable[[str], bool]) -> None:
-        """`meet` settles for the sake of the named tensor, if it can."""
+        """`meet` settles for a hook that does what it is told, if it can."""
         self.predictor, self.agreement = Predictor(world.device), Agreement(world)
         self.is_tracing = False
         self.world, self._stage, self._meet = world, world.coords[0].pipeline, meet
@@ -107,7 +108,7 @@ class Values:
         self.agreement.check()
         for tensor in list(self._of):
             if isinstance(tensor, Placeholder) and tensor.cell is not None:
-                become(tensor, self.local(tensor).detach(), self.world)
+                become(tensor, plain(self.local(tensor).detach()), self.world)
         self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
         for tensor, (func, args, kwargs) in list(self._postponed.items()):
             if not any(isinstance(t, Placeholder) for t in Arguments(args, kwargs).tensors):
@@ -140,7 +141,7 @@ class Values:
         writes = written_by(func, args, kwargs)
         found = None if writes else self.predictor.outline(func, arguments, [])
         if found is None or not isinstance(form := found[0], Form):
-            has_arrived = self._meet(first.what) and not isinstance(first, Placeholder)
+            has_arrived = self._meet(f"reads {first.what}") and not isinstance(first, Placeholder)
             return func(*args, **kwargs) if has_arrived else NotImplemented
         result = self.placeholder(form, first.what, first.stage)
         as_now = arguments.with_tensors(map(_as_it_is_now, arguments.tensors))

@@ -11,7 +11,9 @@ from shardtrain.comm.world import World
 from shardtrain.parallel.tensor.region import TPRegion
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import ParameterPlan
+from shardtrain.tensor.activation import plain
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
+from shardtrain.tensor.sequence.shard import SequenceShard
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.tensor.slices import copy_to_tp, join_slices, reduce_from_tp, take_slice
 
@@ -52,7 +54,7 @@ def _is_cut(weight: object) -> bool:
 @register(F.linear)
 def _linear(func: Function, args: Args, kwargs: Kwargs) -> object:
     given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-    if not _is_cut(given["weight"]):
+    if not _is_cut(given["weight"]) or given["weight"].shard.plan.is_head:
         return NotImplemented
     return _multiply(F.linear, given["input"], given["weight"], given.get("bias"), output_dim=0)
 
@@ -88,14 +90,22 @@ def _multiply(
         stays_split = style.kind == "colwise" and not style.gather_output
         if stays_split:
             region.open()
-        input = region.shared_input(input, name) if stays_split else copy_to_tp(input, world, name)
+        input = region.shared_input(input, name) if stays_split else region.whole_input(input, name)
         output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
         return cast(Tensor, output) if stays_split else join_slices(output, world, cut, -1, name)
 
     if style.kind == "rowwise" and not style.split_input:
+        positions = region.positions_of(input := plain(input))
         region.close()
     else:
-        input = take_slice(input, world, cut, -1, name)
+        positions, input = None, take_slice(plain(input), world, cut, -1, name)
+    if positions is not None:
+        partial_sums = call_gathered(
+            product, (input, weight, None), {}, sliced=True, may_round=True
+        )
+        own = positions.run("scatter", positions.stacked(partial_sums))
+        output = SequenceShard.of(own, positions)
+        return output if bias is None else output + bias.to(output.dtype)
 
     def summed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output = reduce_from_tp(product(input, weight, None), world, name)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.world import RandomState, World
+from shardtrain.tensor.sequence.shard import SequenceShard
+from shardtrain.tensor.sequence.split import Split
 from shardtrain.tensor.slices import copy_to_tp
 
 
@@ -19,7 +21,8 @@ class TPRegion:
         self.world = world
         self._random_states: tuple[RandomState, RandomState] | None = None  # shared, and ours
         self._opened_by: object = None
-        self._inputs: list[tuple[Tensor, int, Tensor]] = []
+        self._inputs: list[tuple[Tensor, object, Tensor]] = []
+        self._positions: tuple[Split, torch.Size] | None = None  # of the last input that had some
 
     @property
     def is_open(self) -> bool:
@@ -46,18 +49,45 @@ class TPRegion:
             self._forget()
 
     def _forget(self) -> None:
-        self._random_states, self._opened_by, self._inputs = None, None, []
+        self._random_states, self._opened_by, self._inputs, self._positions = None, None, [], None
 
     def shared_input(self, tensor: Tensor, name: str) -> Tensor:
-        """Column splits of one input, such as q, k and v, share one all-reduce in backward."""
-        if not (torch.is_grad_enabled() and tensor.requires_grad):
+        """Column splits of one input, such as q, k and v, share its collectives."""
+        if isinstance(tensor, SequenceShard):
+            self._positions, source = (tensor.state.split, tensor.shape), tensor.state.local
+        elif torch.is_grad_enabled() and tensor.requires_grad:
+            source = tensor
+        else:
             return tensor
-        for earlier, version, shared in self._inputs:
-            if earlier is tensor and version == tensor._version:
+        now = _torch.version_of(source), torch.is_grad_enabled(), _cast_type(tensor)
+        for earlier, then, shared in self._inputs:
+            if earlier is tensor and then == now:
                 return shared
-        shared = copy_to_tp(tensor, self.world, name)
-        self._inputs.append((tensor, tensor._version, shared))
+        self._inputs.append((tensor, now, shared := self.whole_input(tensor, name)))
         return shared
+
+    def whole_input(self, tensor: Tensor, name: str) -> Tensor:
+        """For a column split, with all its positions."""
+        if not isinstance(tensor, SequenceShard):
+            return copy_to_tp(tensor, self.world, name)
+        split, local = tensor.state.split, tensor.local()
+        return split.unstacked(split.run("gather", local.to(_cast_type(local))))
+
+    def positions_of(self, tensor: Tensor) -> Split | None:
+        """How to split a row split's output, if the column split's input was split."""
+        if not self.is_open or self._positions is None:
+            return None
+        split, shape = self._positions
+        if shape[:-1].numel() != tensor.shape[:-1].numel():
+            return None
+        return split.reshaped(shape[:-1], tensor.shape[:-1])
+
+
+def _cast_type(tensor: Tensor) -> torch.dtype:
+    """What a product will round it to, so that it travels and is saved rounded."""
+    device = tensor.device.type
+    is_cast = torch.is_autocast_enabled(device) and tensor.dtype == torch.float32
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
 def _draw_seed() -> Tensor:

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardtrain import _torch
 from shardtrain.tensor import node_hooks
+from shardtrain.tensor.ops.names import setters
 from shardtrain.tensor.ops.properties import stand_in
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded, whole_value
@@ -68,9 +69,26 @@ def _own_view(func: Function, args: Args, kwargs: Kwargs) -> object:
     return view
 
 
+def _before_new_role(tensor: Sharded) -> None:
+    if tensor.is_parameter and tensor.shard.plan is not None:
+        tensor.shard.owner.before_new_role(tensor.shard.name)
+
+
+@register(Tensor.requires_grad_, *setters("requires_grad"))
+def _set_trainable(func: Function, args: Args, kwargs: Kwargs) -> object:
+    with _torch.without_subclass_handlers():
+        changes = args[0].requires_grad != (
+            args[1] if args[1:] else kwargs.get("requires_grad", True)
+        )
+    if changes:
+        _before_new_role(args[0])
+    return NotImplemented
+
+
 @register(Tensor.register_hook)
 def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor, hook = args
+    _before_new_role(tensor)
     tensor.has_hooks = True
     with _torch.without_subclass_handlers():
         return func(tensor, node_hooks.unless_none(hook))
@@ -82,6 +100,7 @@ def _register_hook_after_reduce(func: Function, args: Args, kwargs: Kwargs) -> o
     if not tensor.is_parameter:
         with _torch.without_subclass_handlers():
             return func(tensor, hook)
+    _before_new_role(tensor)
     if tensor.hooks_after_reduce is None:
         tensor.hooks_after_reduce = OrderedDict()
     handle = RemovableHandle(tensor.hooks_after_reduce)

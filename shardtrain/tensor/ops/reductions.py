@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.tags import LoneRead
-from shardtrain.plan.mesh import SPANS, MeshCoord
+from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import stays_sharded
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
@@ -37,7 +37,7 @@ def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
 
     def partials(at: MeshCoord, locals_: list[Tensor]) -> Tensor:
         neutral = torch.full((), reducer.neutral, dtype=dtype, device=first.device)
-        at = MeshCoord(**{axis: getattr(at, axis) for axis in SPANS["model"]})
+        at = at._replace(replicate=0)  # each replica reduces by itself
         return torch.stack(
             [
                 reducer.of_shard(local.to(dtype)).to(dtype)

@@ -1,0 +1,1 @@
+"""Context parallelism: peers along `context` compute different positions of one batch."""

@@ -1,0 +1,1 @@
+"""Activations of which a rank holds only its share of the positions."""
