@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.contenders import BATCH, VOCABULARY, Llama, Size
 from benchmarks.turns import WARM_UP, command_line, in_turns, milliseconds, quartiles, ratios
-from shardtrain import ShardedStrategy
+from shardtrain import ShardedStrategy, dry_run
 
 STAGES, MICRO_BATCHES, STEPS = 2, 8, 12
 SIZES = [Size(128, 12, 32), Size(512, 8, 64)]
@@ -94,10 +94,20 @@ class Ticking(pl.Callback):
             self._clock.tick(outputs["loss"].item() * MICRO_BATCHES)
 
 
+def halves(size):
+    return {"mesh": {"pipeline": STAGES}, "pipeline": {"split": f"*.layers.{size.layers // 2}"}}
+
+
+def idle_by_the_schedule(size):
+    """As the dry run reports it."""
+    options = {"check": {"stages": ["plan"]}, "accumulate_grad_batches": MICRO_BATCHES}
+    report = dry_run(partial(Llama, size), sharding=halves(size), world_size=STAGES, **options)
+    return report.to_dict()["stages"]["plan"]["schedule"]["idle_share_by_stage"]
+
+
 def with_shardtrain(size, batches, clock, device):
-    split = {"split": f"net.model.layers.{size.layers // 2}"}
     trainer = pl.Trainer(
-        strategy=ShardedStrategy({"mesh": {"pipeline": STAGES}, "pipeline": split}),
+        strategy=ShardedStrategy(halves(size)),
         accelerator=device,
         devices=STAGES,
         accumulate_grad_batches=MICRO_BATCHES,
@@ -131,11 +141,11 @@ def run(size, device, name, turns):
 
 def main():
     device = command_line(__doc__).device
-    ideal = 100 * (STAGES - 1) / (MICRO_BATCHES + STAGES - 1)
     for size in SIZES:
         results = in_turns(partial(run, size, device), ["torch", "shardtrain"], STAGES, device)
         peer, (_, (_, expected, _)) = results["torch"]
-        print(f"\n{size}; {MICRO_BATCHES} micro-batches; the schedule idles {ideal:.0f}%")
+        ideal = " and ".join(f"{share:.0%}" for share in idle_by_the_schedule(size))
+        print(f"\n{size}; {MICRO_BATCHES} micro-batches; the schedule idles {ideal}")
         for name, (seconds, by_rank) in results.items():
             torch.testing.assert_close(by_rank[-1][1], expected, rtol=1e-5, atol=0)
             speed = quartiles(ratios(peer, seconds), "x")

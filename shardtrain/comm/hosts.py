@@ -58,8 +58,12 @@ class Hosts:
             self.watchdog.fail_without(*error.args)
         return future.result()
 
-    def abandon(self, error: BaseException) -> None:
-        """If all ranks stop at the same point, the groups stay good for whoever catches it."""
+    def abandon(self, error: BaseException, unpaired: Terms) -> None:
+        """If all ranks stop at the same point, the groups stay good for whoever catches it.
+
+        They do not if some send has no receive, which the next run would take for its own.
+        `unpaired` has this rank's sends less its receives, by link.
+        """
         self.watchdog.guarding = False  # the others may exit first
         if self.watchdog.verdict is None:
             own: Terms = {
@@ -67,8 +71,9 @@ class Hosts:
                 for axis, lockstep in self.locksteps.items()
             }
             with suppress(TimeoutError, LostRank):
-                found: Any = self._failing.start(own).result(_ALL_FAIL_WITHIN)
-                if all(found[key] == len(self._trees[key[0]].ranks) for key in found):
+                found: Any = self._failing.start({**own, **unpaired}).result(_ALL_FAIL_WITHIN)
+                wanted = {axis: len(tree.ranks) for axis, tree in self._trees.items()}
+                if all(total == wanted.get(key[0], 0) for key, total in found.items()):
                     return
         self.watchdog.announce(
             f"Rank {self.links.rank} failed with {type(error).__name__}: {error}"

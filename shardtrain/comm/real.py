@@ -4,7 +4,8 @@ import atexit
 import ctypes
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
@@ -104,6 +105,7 @@ class RealWorld(World):
         self._connected: set[dist.ProcessGroup] = set()
         self._to_stages: dict[tuple[int, int], dist.ProcessGroup] = {}  # by direction and neighbour
         self._is_ring = False
+        self._unpaired: Counter[Hashable] = Counter()  # sends less receives, by link
         for parity in range(0 if self._fake else min(2, mesh.pipeline - 1)):
             pipes = (list(pairwise(pipe))[parity::2] for pipe in mesh.groups("pipeline"))
             self._link_stages(tuple(chain.from_iterable(pipes)))
@@ -159,7 +161,7 @@ class RealWorld(World):
     @override
     def abandon(self, error: BaseException) -> None:
         if self._hosts is not None:
-            self._hosts.abandon(error)
+            self._hosts.abandon(error, self._unpaired)
 
     def close(self) -> None:
         if self._hosts is not None:
@@ -384,7 +386,9 @@ class RealWorld(World):
         if self._on_gloo and tensor.is_cuda:  # which sends only from the host's memory
             on_host = self._with_neighbour(call, tensor.cpu(), link)
             return on_host.then(tensor.copy_ if call is dist.irecv else lambda _: tensor)
-        group = self._to_stages[link]
+        group, sends = self._to_stages[link], call is dist.isend
+        sender = self.rank if sends else dist.get_global_rank(group, 1 - group.rank())
+        self._unpaired["link", link[0], sender] += 1 if sends else -1
         operation = dist.P2POp(call, _bytes(tensor), group=group, group_peer=1 - group.rank())
         return self._in_pairs([operation], tensor)
 

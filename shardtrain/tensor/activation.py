@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, ClassVar, NoReturn, Self, cast
 
@@ -43,6 +44,7 @@ _LIKE = {
 _LIKE_ANOTHER = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 # Each tells hooks that only want to know that a backward runs, and do not look at the gradient.
 blind_hooks: set[Callable[[object], bool]] = set()
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch's own functions take too
 _NOT_THE_USERS = ("torch", "shardtrain", "contextlib")
 
 
@@ -109,6 +111,12 @@ class Activation(Tensor):
             return func(stand_in(args[0]), *args[1:], **kwargs)
         if func in _LIKE_ANOTHER and len(args) > 1 and isinstance(args[1], Activation):
             return func(args[0], stand_in(args[1]), *args[2:], **kwargs)
+        if (
+            not kwargs.keys().isdisjoint(_NUMPY_NAMES)
+            and not hasattr(func, "__code__")
+            and not _torch.is_operator(func)
+        ):
+            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if len(types) > 1:
             cls = min((t for t in types if issubclass(t, Activation)), key=lambda t: t.PRECEDENCE)
         return cls.compute(func, args, kwargs)
@@ -219,6 +227,29 @@ def _refuse_late_gradient(tensor: Activation) -> NoReturn:
         " has computed with it, and no rank had all of it then. Call retain_grad() on it first, or"
         " turn off sharding.chunked_loss, sequence_parallel and mesh.context."
     )
+
+
+def refuse_write(together_with: str) -> NoReturn:
+    raise ShardingError(
+        "The step writes in place to an activation that no rank holds whole, and that cannot be"
+        f" followed together with {together_with}. Compute it out of place."
+    )
+
+
+@contextmanager
+def recording_if(wanted: bool) -> Iterator[None]:
+    """For work that was put off: as autograd was then, whatever the code that now needs it does."""
+    with ExitStack() as stack:
+        if wanted:
+            stack.enter_context(torch.inference_mode(False))
+            if _torch.saved_tensor_hooks_in_force():  # a recompute would not do this work again
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+        stack.enter_context(torch.set_grad_enabled(wanted))
+        yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def users_frames() -> Iterator[FrameType]:

@@ -28,6 +28,7 @@ _ALSO_POINTWISE = """
     truediv floordiv mod radd rsub rmul rtruediv rdiv rpow invert and or xor silu gelu relu relu6
     elu selu leaky_relu mish softplus hardtanh hardswish hardsigmoid masked_fill
 """
+_DRAWING_OR_READING = (torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output)
 _POINTWISE_IF_GIVEN_TENSORS = named("max min where")
 
 
@@ -75,7 +76,7 @@ def _is_pointwise(func: Function) -> bool:
         return True
     packet = getattr(torch.ops.aten, bare, None)
     tags = {tag for n in (packet.overloads() if packet else ()) for tag in getattr(packet, n).tags}
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return torch.Tag.pointwise in tags and tags.isdisjoint(_DRAWING_OR_READING)
 
 
 def shape_after(

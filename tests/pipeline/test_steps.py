@@ -15,6 +15,7 @@ from shardtrain import ShardingError, gathered
 from tests.models import Block, vectors
 from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS, Stepping, squared
 from tests.ranks import RankError, expect_a_stuck_collective
+from tests.strategy.test_steady_steps import STEADY, WARM_UP, counting_exchanges
 from tests.training import assert_equals_ddp, batches, quiet_trainer, train
 
 
@@ -371,6 +372,35 @@ def draws_from_python_in_a_block():
 @pytest.mark.parametrize("job", [logs_what_a_block_has_stored, draws_from_python_in_a_block])
 def test_stages_that_come_to_differ_say_so(ranks, job):
     ranks(2, job)
+
+
+def trains_again_after_a_failure():
+    def failing(module, x):
+        assert module.trainer.fit_loop.total_batch_idx != 4, "on every rank"
+        return squared(module, x)
+
+    with pytest.raises(AssertionError, match="on every rank"):
+        train(partial(Stepping, failing), vectors, TWO, tensor=2, **WINDOWS)
+    assert_equals_ddp(partial(Stepping, squared), vectors, TWO, **WINDOWS)
+
+
+@pytest.mark.ranks("gloo")
+def test_a_failed_run_leaves_no_gradient_on_its_way_for_the_next(ranks):
+    ranks(2, trains_again_after_a_failure, timeout=60)
+
+
+def exchanges_in_a_window_of(length):
+    counting = counting_exchanges(names := [])
+    arguments = {"steps": length * (WARM_UP + STEADY + 1), "accumulate_grad_batches": length}
+    train(partial(Stepping, squared), vectors, TWO, tensor=2, callbacks=[counting], **arguments)
+    return names
+
+
+@pytest.mark.ranks("gloo")
+def test_stages_meet_for_a_window_and_not_for_a_batch(ranks):
+    assert (
+        ranks(2, exchanges_in_a_window_of, 2) == ranks(2, exchanges_in_a_window_of, 5) != [[], []]
+    )
 
 
 def on_its_own_data():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from shardtrain import ShardingError, full_state_dict
 from shardtrain.engine.engine import shard_model
@@ -73,6 +74,26 @@ def written_through_a_slice(block, x):
     return y
 
 
+def written_before_a_function(block, x):
+    y = x * 2
+    view = y.view(2, 5, 3, 2)
+    y[..., :2].mul_(3)
+    return Doubling.apply(view).flatten(2) + Doubling.apply(y)
+
+
+def written_through_two_slices(block, x):
+    y = x * 2
+    first, rest = y[:, :3], y[:, 1:]
+    with torch.inference_mode():
+        rest.mean()
+    first.mul_(2)
+    with torch.no_grad():
+        y.norm(dim=-1)
+    y[:, 0] += block.gain
+    y += 1
+    return y * rest.sum(1, keepdim=True)
+
+
 def hooked(*arguments):
     x = next(value for value in arguments if isinstance(value, torch.Tensor))
     x.register_hook(lambda gradient: gradient.flip(1).clamp(-0.3, 0.2))
@@ -97,6 +118,8 @@ ON_OWN_POSITIONS = {
     "in place": written_in_place,
     "a function": lambda b, x: Doubling.apply(x) + x,
     "a hook": hooked,
+    "before a function": written_before_a_function,
+    "NumPy's names": lambda b, x: x.mean(axis=-1, keepdims=True) * x.flip(0, 2),
 }
 ATTENDING = {
     "causal": attending,
@@ -106,6 +129,9 @@ ATTENDING = {
 ON_ALL_POSITIONS = {
     "mixed": lambda b, x: x.cumsum(1) + x.mean(1, keepdim=True) + x.flip(1) + x.reshape(2, 6, 5).mT,
     "through a slice": written_through_a_slice,
+    "two slices": written_through_two_slices,
+    "along positions": lambda b, x: x.sort(axis=1).values + x.flip(0, 1) * torch.equal(x, x),
+    "other products": lambda b, x: torch.einsum("bld,ed->ble", x, b.table) + (b.table @ x.mT),
     "indexed": lambda b, x: x[x[..., 0] > 0].sum() * x,
 }
 
@@ -129,6 +155,12 @@ def written_after_a_view(logits, ids):
     return F.cross_entropy(view.mT, ids[:, 1:]) + copy.mean()
 
 
+def after_a_metric(logits, ids):
+    with torch.inference_mode():
+        logits.topk(2)
+    return shifted(logits, ids)
+
+
 IN_CHUNKS = {
     "shifted": shifted,
     "smoothed": partial(shifted, label_smoothing=0.2, reduction="none"),
@@ -138,10 +170,13 @@ IN_CHUNKS = {
     "classes second": lambda x, ids: F.nll_loss(x.transpose(1, 2).log_softmax(1), ids),
     "z-loss": lambda x, ids: x.logsumexp(-1).square() + x.mean() + x.max(-1).values,
     "accuracy": lambda x, ids: (x.detach().argmax(-1) + 1) * x.sum(2),
+    "NumPy's names": lambda x, ids: x.mean(axis=-1) * x.logsumexp(-1, keepdims=True)[..., 0],
     "preferences": preferences,
 }
 WHOLE = {
     "soft targets": lambda x, ids: F.cross_entropy(x.mT, x.mT.softmax(1).flip(0)),
+    "after a metric": after_a_metric,
+    "recomputed": lambda x, ids: checkpoint(torch.softmax, x, -1, use_reentrant=False),
     "written": written_after_a_view,
     "a function": lambda x, ids: F.cross_entropy(Doubling.apply(x).mT, ids),
     "a hook": hooked,
@@ -219,9 +254,21 @@ def test_operations_on_logits(ranks, layout):
 
 def refusals():
     net, _ = nets({"mesh": {"context": 2}, "chunked_loss": True})
-    for mixing in (lambda b, x: x @ x.mT, lambda b, x: F.conv1d(x.mT, b.table[:, :, None])):
+    for mixing in (
+        lambda b, x: x @ x.mT,
+        lambda b, x: torch.einsum("bqd,bkd->bqk", x, x),
+        lambda b, x: F.conv1d(x.mT, b.table.T[None]),
+    ):
         with pytest.raises(ShardingError, match=r"blocks\.0 mixes positions with"):
             outcome(net, in_block=mixing)
+    for where, writing in (
+        ("in_block", lambda b, x: (y := Doubling.apply(x))[..., :2].mul_(3).sum() * y),
+        ("in_block", lambda b, x: (x * 2).unsqueeze_(0)),
+        ("on_logits", lambda x, ids: (x.mul_(3), Doubling.apply(x))[1]),
+        ("on_logits", lambda x, ids: ((y := Doubling.apply(x)).mul_(3), y)[1]),
+    ):
+        with pytest.raises(ShardingError, match="Compute it out of place"):
+            outcome(net, **{where: writing})
     with pytest.raises(ShardingError, match="after it has computed with it"):
         outcome(net, on_logits=lambda x, ids: torch.autograd.grad(shifted(x, ids), x))
     with pytest.raises(RuntimeError, match="out of bounds"):

@@ -29,9 +29,11 @@ NARROW_LLAMA = [*TEXT, f"model.config={{{LLAMA},num_key_value_heads:2}}"]
 NARROW = {
     "distilgpt2": [*TEXT, "model.config={model_type:gpt2,n_embd:24,n_layer:6,vocab_size:256}"],
     "llama_8b": NARROW_LLAMA,
+    "llama_8b_128k": [*NARROW_LLAMA, "sharding.mesh.context=2"],
     "llama_70b": [*NARROW_LLAMA, "sharding.mesh.tensor=2"],
     "smollm2_lora": [*NARROW_LLAMA, "model.config.num_hidden_layers=30"],
 }
+PIPELINED = {"llama_405b"}  # whose stages meet for each window, as tests/pipeline counts
 
 
 class Steady(pl.Callback):
@@ -73,7 +75,9 @@ def exchanges_of_recipe(recipe, cache):
 
 
 @pytest.mark.ranks("gloo")
-@pytest.mark.parametrize("recipe", sorted(file.stem for file in ROOT.glob("recipes/*.yaml")))
+@pytest.mark.parametrize(
+    "recipe", sorted({file.stem for file in ROOT.glob("recipes/*.yaml")} - PIPELINED)
+)
 def test_every_recipe_makes_one_exchange_a_step(ranks, recipe, tmp_path):
     assert ranks(2, exchanges_of_recipe, recipe, tmp_path) == [["world"] * STEADY] * 2
 

@@ -44,6 +44,7 @@ class Head:
         shard = weight.shard
         self.world, self.name, self.width = shard.world, shard.name, shard.layout.shape[0]
         self._cut, self.shard = shard.layout.cut, shard
+        self._has_computed_bias = bias is not None and not isinstance(bias, Sharded)
         if bias is not None and not (
             isinstance(bias, Sharded) and bias.shard.layout.cut == self._cut
         ):
@@ -101,6 +102,7 @@ class Head:
                 split.take(rows),
                 split.take(columns),
             )
+            bias = split.run("share", cast(Tensor, bias)) if self._has_computed_bias else bias
         if self._cut is not None:
             hidden = copy_to_tp(hidden, world, self.name)
         request = Request(rows, *world.each(self._own_columns, columns))

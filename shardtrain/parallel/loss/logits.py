@@ -8,11 +8,18 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from shardtrain import trees
+from shardtrain import _torch, trees
 from shardtrain.parallel.loss.head import Head
 from shardtrain.parallel.loss.statistics import Transform, apart, chunk_length
 from shardtrain.tensor import shapes
-from shardtrain.tensor.activation import Activation, Values, plain, warn_at_users_line
+from shardtrain.tensor.activation import (
+    Activation,
+    Values,
+    plain,
+    recording_if,
+    refuse_write,
+    warn_at_users_line,
+)
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
 # Returns the result, or NotImplemented for whole logits.
@@ -28,6 +35,12 @@ class Family:
     members: "WeakValueDictionary[int, Recipe]" = field(default_factory=WeakValueDictionary)
     count: int = 0
     is_whole: bool = False
+    versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of the whole ones, when new
+
+    def require_unwritten(self) -> None:
+        """For a gradient that goes through a member's own node, which knows only its recipe."""
+        if any(_torch.version_of(whole) != version for whole, version in self.versions):
+            refuse_write("a gradient hook or a custom autograd.Function on the logits")
 
 
 @dataclass(eq=False)
@@ -80,12 +93,15 @@ class LazyLogits(Activation):
     def whole(self) -> Tensor:
         family = self.state.family
         if self.must_use_node:
+            family.require_unwritten()
             return cast(Tensor, Values.apply(self))
         if not family.is_whole:
             family.is_whole = True
             for _, recipe in sorted(family.members.items()):
                 parents = [] if recipe.parent is None else [recipe.parent.whole]
-                recipe.whole = recipe.from_parent(*parents)
+                with recording_if(not family.head.hidden.is_inference()):
+                    recipe.whole = recipe.from_parent(*parents)
+                family.versions.append((recipe.whole, _torch.version_of(recipe.whole)))
         self.is_bypassed |= torch.is_grad_enabled()
         return cast(Tensor, self.state.whole)
 
@@ -141,6 +157,7 @@ class _Lazy(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         recipe, wanted = ctx.recipe, ctx.needs_input_grad[1:]
+        recipe.family.require_unwritten()
         head, is_recorded = recipe.family.head, torch.is_grad_enabled()
         with torch.enable_grad():
             own = head.inputs

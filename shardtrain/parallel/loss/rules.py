@@ -184,7 +184,7 @@ def _as_reduced(result: Tensor, logits: LazyLogits, args: Args, kwargs: Kwargs) 
 @rule(*named("logsumexp sum mean"))
 def _reduce(logits: LazyLogits, func: Function, args: Args, kwargs: Kwargs) -> Any:
     dim, name = argument(args, kwargs, 1, "dim"), shapes.name_of(func)
-    is_total = dim is None and name != "logsumexp"
+    is_total = dim is None and name != "logsumexp" and not argument(args, kwargs, 2, "keepdim")
     if not (is_total or _is_vocabulary(dim, logits)):
         return NotImplemented
     dtype, found = _type_after(_again(logits, func, args, kwargs), logits), _statistics(logits)

@@ -9,13 +9,8 @@ from shardtrain.errors import ShardingError
 from shardtrain.patching import patched
 from shardtrain.tensor.activation import users_frames, warn_at_users_line
 from shardtrain.tensor.sequence.split import Split
-from shardtrain.tensor.shapes import name_of, named
+from shardtrain.tensor.shapes import name_of
 from shardtrain.tensor.shard import Function
-
-# These would keep whole sequences, or scores of length squared, in every block.
-_MIXING = named(
-    "conv1d conv2d conv3d matmul __matmul__ bmm baddbmm einsum lstm gru rnn_tanh rnn_relu"
-)
 
 
 class _Running(threading.local):
@@ -31,18 +26,18 @@ def inside(name: str, block: nn.Module) -> AbstractContextManager[None]:
     return patched(_running, "block", (name, block))
 
 
-def note_whole(func: Function, split: Split) -> None:
+def note_whole(func: Function, split: Split, *, mixes: bool = False) -> None:
     if _running.block is None:
         return
     block, module = _running.block
     names = {id(inner): name for name, inner in module.named_modules(prefix=block)}
     owners = (id(frame.f_locals.get("self")) for frame in users_frames())
     name = next((names[owner] for owner in owners if owner in names), block)
-    if split.axis == "context" and func in _MIXING:
+    if split.axis == "context" and mixes:
         raise ShardingError(
             f"sharding.mesh.context: {name} mixes positions with {name_of(func)}, which needs all"
             " of them on every rank. Only scaled_dot_product_attention can: for transformers, use"
-            " attn_implementation='sdpa'. Or set sharding.mesh.context to 1."
+            " attn_implementation='sdpa' if the model has it. Or set sharding.mesh.context to 1."
         )
     key = "mesh.context" if split.axis == "context" else "sequence_parallel"
     warn_at_users_line(

@@ -66,7 +66,7 @@ def _call(func: Function, args: Args, kwargs: Kwargs, split: Split) -> Any:
 @rule(*shapes.COPYING, *named("zeros_like ones_like full_like empty_like zero_ fill_ copy_"))
 def _pointwise(lead: SequenceShard, func: Function, args: Args, kwargs: Kwargs) -> Any:
     split, ndim, writes = lead.state.split, lead.ndim, shapes.writes_first(func, kwargs)
-    if writes and not (args and args[0] is lead):
+    if writes and (not (args and args[0] is lead) or lead.aliases.lent):
         return NotImplemented
     if writes:
         lead.before_write()
@@ -184,6 +184,7 @@ def _along(position: int, default: int | None) -> Rule:
         if shapes.is_pointwise(func, args):
             return _pointwise(lead, func, args, kwargs)
         given = argument(args, kwargs, position, "dim", default)
+        given = args[1:] if shapes.name_of(func) == "flip" and len(args) > 2 else given
         dims = list(given) if isinstance(given, list | tuple) else [given]
         others = list(trees.leaves((args[1:], kwargs), Tensor))
         if not dims or any(type(dim) is not int for dim in dims) or others:
@@ -217,7 +218,7 @@ rule(torch.linalg.vector_norm)(_along(2, None))
 def _join(lead: SequenceShard, func: Function, args: Args, kwargs: Kwargs) -> Any:
     split, stacks = lead.state.split, func is torch.stack
     tensors = list(argument(args, kwargs, 0, "tensors"))
-    dim = argument(args, kwargs, 1, "dim", kwargs.get("axis", 0)) % (lead.ndim + stacks)
+    dim = argument(args, kwargs, 1, "dim", 0) % (lead.ndim + stacks)
     empty = [tensor for tensor in tensors if tensor.shape == (0,)]  # as in a new key-value cache
     tensors = [tensor for tensor in tensors if tensor.shape != (0,)]
     if not stacks and dim == split.dim and len(tensors) > 1:
