@@ -21,7 +21,7 @@ from benchmarks.turns import WARM_UP, command_line, in_turns, milliseconds, quar
 from shardtrain import ShardedStrategy, dry_run
 
 STAGES, MICRO_BATCHES, STEPS = 2, 8, 12
-SIZES = [Size(128, 12, 32), Size(512, 8, 64)]
+SIZES = [Size(128, 12, 32), Size(512, 8, 64), Size(512, 8, 256)]
 
 
 class Clock:

@@ -281,7 +281,8 @@ def without_function_mode(mode: object) -> AbstractContextManager[object]:
 
 def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """Its attributes, children and buffers, and the hooks of its calls."""
-    return [table := vars(module), *map(table.__getitem__, _TABLES)]
+    attributes = vars(module)
+    return [attributes, *map(attributes.__getitem__, _TABLES)]
 
 
 _TABLES = """

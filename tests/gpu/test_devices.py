@@ -47,6 +47,13 @@ def jobs(size, device):
         yield *recommender(mesh), {}
     if size % 2 == 0:
         yield llama, tokens, preset("llama", tensor=2), {}
+        shrinking = {
+            "chunked_loss": True,
+            "activation_checkpointing": True,
+            "selective_checkpointing": True,
+        }
+        yield llama, tokens, shrinking | {"mesh": {"context": 2}}, {}
+        yield llama, tokens, shrinking | preset("llama", tensor=2) | {"sequence_parallel": True}, {}
         for schedule in ("1f1b", "interleaved"):
             stages = {"mesh": {"pipeline": 2}, "pipeline": {"schedule": schedule}}
             deep = lambda: Task(Stack(depth=4), squared)  # noqa: E731

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any, ClassVar, cast
 from weakref import WeakValueDictionary
 
@@ -58,10 +59,10 @@ class Recipe:
     is_normalised: bool = False  # by log_softmax, after the steps
     whole: Tensor | None = None
 
-    def transform(self, logits: Tensor) -> Tensor:
-        for step in self.steps:
-            logits = step(logits)
-        return logits
+    @property
+    def transform(self) -> Transform:
+        """Not a method, with which a loss's graph would keep the family and its head alive."""
+        return partial(reduce, lambda logits, step: step(logits), self.steps)
 
     def afresh(self) -> Tensor:
         return self.from_parent() if self.parent is None else self.from_parent(self.parent.afresh())

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Snapshot:
         """Of `root` it has only the attributes themselves."""
         tables = [table for module in modules for table in _torch.tables_of(module)]
         tables += [] if root is None else [vars(root)]
-        labelled = [
+        labelled: list[tuple[Hashable, Table]] = [
             (id(table), table) for table in (*tables, *_tables_in(arguments.held_by(modules)))
         ]
         labelled += [(type(one), table) for one in given for table in _tables_in([one])]
@@ -182,7 +182,7 @@ def refuse_late_change(block: str, what: str) -> NoReturn:
     )
 
 
-def _is_a_setting(tensor: Tensor | None) -> bool:
+def _is_a_setting(tensor: Tensor | None) -> TypeGuard[Tensor]:
     """And not an activation that a block has kept."""
     if not _torch.is_plain(tensor):
         return False

@@ -90,8 +90,9 @@ def _multiply(
         stays_split = style.kind == "colwise" and not style.gather_output
         if stays_split:
             region.open()
-        input = region.shared_input(input, name) if stays_split else region.whole_input(input, name)
-        output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
+        input, saving = (region.shared_input if stays_split else region.whole_input)(input, name)
+        with saving():
+            output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
         return cast(Tensor, output) if stays_split else join_slices(output, world, cut, -1, name)
 
     if style.kind == "rowwise" and not style.split_input:

@@ -4,14 +4,27 @@ Outside it, peers draw the same random numbers, so replicated activations stay e
 each has a stream of its own, so that heads get different dropout masks.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.comm.world import RandomState, World
+from shardtrain.parallel.tensor.regather import Regather
 from shardtrain.tensor.sequence.shard import SequenceShard
 from shardtrain.tensor.sequence.split import Split
 from shardtrain.tensor.slices import copy_to_tp
+
+
+class WholeInput(NamedTuple):
+    """Of a column split, with all its positions. The product runs inside `saving()`."""
+
+    tensor: Tensor
+    saving: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class TPRegion:
@@ -21,7 +34,7 @@ class TPRegion:
         self.world = world
         self._random_states: tuple[RandomState, RandomState] | None = None  # shared, and ours
         self._opened_by: object = None
-        self._inputs: list[tuple[Tensor, object, Tensor]] = []
+        self._inputs: list[tuple[Tensor, object, WholeInput]] = []
         self._positions: tuple[Split, torch.Size] | None = None  # of the last input that had some
 
     @property
@@ -51,14 +64,14 @@ class TPRegion:
     def _forget(self) -> None:
         self._random_states, self._opened_by, self._inputs, self._positions = None, None, [], None
 
-    def shared_input(self, tensor: Tensor, name: str) -> Tensor:
+    def shared_input(self, tensor: Tensor, name: str) -> WholeInput:
         """Column splits of one input, such as q, k and v, share its collectives."""
         if isinstance(tensor, SequenceShard):
             self._positions, source = (tensor.state.split, tensor.shape), tensor.state.local
         elif torch.is_grad_enabled() and tensor.requires_grad:
             source = tensor
         else:
-            return tensor
+            return WholeInput(tensor)
         now = _torch.version_of(source), torch.is_grad_enabled(), _cast_type(tensor)
         for earlier, then, shared in self._inputs:
             if earlier is tensor and then == now:
@@ -66,12 +79,13 @@ class TPRegion:
         self._inputs.append((tensor, now, shared := self.whole_input(tensor, name)))
         return shared
 
-    def whole_input(self, tensor: Tensor, name: str) -> Tensor:
-        """For a column split, with all its positions."""
+    def whole_input(self, tensor: Tensor, name: str) -> WholeInput:
         if not isinstance(tensor, SequenceShard):
-            return copy_to_tp(tensor, self.world, name)
+            return WholeInput(copy_to_tp(tensor, self.world, name))
         split, local = tensor.state.split, tensor.local()
-        return split.unstacked(split.run("gather", local.to(_cast_type(local))))
+        local = local.to(_cast_type(local))
+        whole = split.unstacked(split.run("gather", local))
+        return WholeInput(whole, partial(Regather(local, split).in_place_of, whole))
 
     def positions_of(self, tensor: Tensor) -> Split | None:
         """How to split a row split's output, if the column split's input was split."""

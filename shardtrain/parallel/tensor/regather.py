@@ -1,0 +1,56 @@
+"""Under sequence parallelism, a column split saves its own positions and gathers them again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardtrain import _torch
+from shardtrain.tensor.sequence.split import Split
+
+
+class Regather:
+    """Owns this rank's part of one input, and in backward the whole until its last layer has it."""
+
+    def __init__(self, local: Tensor, split: Split) -> None:
+        self._local, self._version, self._split = local.detach(), _torch.version_of(local), split
+        self._whole: Tensor | None = None
+        self._layers = self._waiting = 0
+
+    @contextmanager
+    def in_place_of(self, whole: Tensor) -> Iterator[None]:
+        if _torch.saved_tensor_hooks_in_force() or not _torch.saved_tensor_hooks_allowed():
+            yield  # a checkpoint saves nothing anyway
+            return
+        wholes = [whole]  # autograd keeps the hooks, which must let go of it
+
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            is_all = tensor.shape.numel() == wholes[0].shape.numel() and tensor.is_contiguous()
+            if not (
+                is_all and wholes[0].is_contiguous() and _torch.shares_storage(tensor, wholes[0])
+            ):
+                return partial(Tensor.detach, tensor.detach())
+            self._layers += 1
+            return partial(self._again, tensor.shape)
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+                yield
+        finally:
+            wholes.clear()
+
+    @torch.compiler.disable
+    def _again(self, shape: torch.Size) -> Tensor:
+        if _torch.version_of(self._local) != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an"
+                " inplace operation: the input of a column split."
+            )
+        whole = self._whole
+        if whole is None:
+            whole, self._waiting = self._split.join(self._local), self._layers
+        self._waiting -= 1
+        self._whole = whole if self._waiting else None
+        return whole.reshape(shape)
