@@ -42,6 +42,7 @@ def llama() -> None:
     timed("70B on 64 nodes fits", f"{job} check.stages=[plan,capacity]")
     timed("70B on 1 node is refused", f"{job} check.stages=[plan,capacity] trainer.num_nodes=1", 1)
     timed("70B on 64 nodes, with numerics", job)
+    timed("405B on 2,048 nodes, with numerics", "recipe=llama_405b")
 
 
 def numerics() -> None:
