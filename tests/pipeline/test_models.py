@@ -12,6 +12,7 @@ from tests import models
 from tests.dryrun.support import SPLIT_MLP
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
 from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS
+from tests.strategy.test_layouts import preset
 from tests.training import Task, assert_equals_ddp, train, world_of
 
 pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
@@ -85,7 +86,7 @@ def test_two_stages(ranks, name):
 
 
 @pytest.mark.ranks("gloo")
-@pytest.mark.parametrize("name", ["sequential", "t5", "router loss", "hidden states"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("conv", "vit", "llama")])
 def test_three_stages_under_each_schedule(ranks, name):
     three = {"mesh": {"pipeline": 3}}
     ranks(3, equals_ddp, name, three, three | {"pipeline": {"schedule": "gpipe"}})
@@ -132,6 +133,29 @@ def test_with_the_tensor_axis(ranks):
     ranks(4, split_stack)
     mesh = {"mesh": {"pipeline": 2, "tensor": 2}}
     ranks(4, equals_ddp, "llama", mesh, mesh | INTERLEAVED, gradient_clip_val=0.5)
+
+
+def pair(columns, rows):
+    rules = {"colwise": columns, "rowwise": rows}
+    return {"rules": {style: {"match": match, "parallel": style} for style, match in rules.items()}}
+
+
+CUT = {
+    "sequential": pair("net.2", "net.4"),
+    "tied": preset("gpt2", tensor=2),
+    "bert": preset("bert", tensor=2),
+    "t5": pair("*.wi", "*.wo"),
+    "router loss": {},
+    "llama": {},
+}
+
+
+@pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("name", CUT)
+def test_each_kind_of_model_with_each_older_axis(ranks, name):
+    replicas, peers = ({"mesh": {"pipeline": 2, axis: 2}} for axis in ("replicate", "tensor"))
+    ranks(4, equals_ddp, name, TWO, replicas, steps=4)
+    ranks(4, equals_ddp, name, CUT[name] | peers, steps=4)
 
 
 def gathers_in_a_window_of(length):

@@ -18,6 +18,7 @@ from tests import models
 from tests.dryrun import measuring
 from tests.dryrun.support import SPLIT_MLP, assert_passes, facts, loader, numerics
 from tests.models import labelled_loss, tokens
+from tests.pipeline.test_trainer import fit
 from tests.sequence.support import CHUNKED, CONTEXT, SELECTIVE, SEQUENCE, WIDE, masked_loss
 from tests.training import (
     Task,
@@ -212,6 +213,20 @@ def with_fabric():
 @ON_GLOO
 def test_a_fabric_loop(ranks):
     ranks(2, with_fabric)
+
+
+def resumes_in_other_layouts(folder):
+    expected = full_state_dict(fit(None, 3)[1])
+    fit(CONTEXT | CHUNKED, 1)[0].save_checkpoint(folder / "context")
+    fit(None, 2, folder / "context")[0].save_checkpoint(folder / "sharded")
+    found = full_state_dict(fit(CONTEXT, 3, folder / "sharded")[1])
+    for name in (name for name in expected if "c_attn.bias" not in name):  # noise, under Adam
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-5)
+
+
+@ON_GLOO
+def test_checkpoints_pass_between_context_and_shards(ranks, tmp_path):
+    ranks(2, resumes_in_other_layouts, tmp_path)
 
 
 def compiles():
