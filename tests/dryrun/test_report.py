@@ -191,4 +191,10 @@ def test_llama_70b_fits_64_nodes_and_not_one(tmp_path, nodes, status):
     found, report = command(tmp_path, *overrides.split(), "check.memory=80GiB")
     assert found == status, report["problems"]
     assert report["stages"]["plan"]["parameters"] == 70_553_706_496
-    assert report["stages"]["capacity"]["peak_bytes"] > 2**34
+    # Each layer keeps an eighth of its input in float32, and of attention's two results in bf16.
+    kept = 80 * 8192 * 8192 * (4 + 2 + 2) // 8
+    found = report["stages"]["capacity"]
+    assert (
+        found["peak_bytes"]
+        > sum(found["state_bytes"].values()) - found["state_bytes"]["gradients"] + kept
+    )
