@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import Any, NamedTuple, NoReturn, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,8 @@ class Snapshot:
         labelled: list[tuple[Hashable, Table]] = [
             (id(table), table) for table in (*tables, *_tables_in(arguments.held_by(modules)))
         ]
-        labelled += [(type(one), table) for one in given for table in _tables_in([one])]
+        for one in given:
+            labelled += [(cast(Hashable, type(one)), table) for table in _tables_in([one])]
         self.tables: list[tuple[Hashable, Table, Table]] = [(n, t, dict(t)) for n, t in labelled]
         buffers = [buffer for module in modules for buffer in module._buffers.values()]
         held = [found.tensor for found in arguments.contents((), modules)]

@@ -183,7 +183,7 @@ class SequenceShard(Activation):
             NotImplemented if rule is None or "out" in kwargs else rule(lead, func, args, kwargs)
         )
         if result is NotImplemented:
-            blocks.note_whole(func, lead.state.split, mixes=_mixes_positions(func, args))
+            blocks.note_whole(func, lead.state.split, mixes=_mixes_positions(func, args, kwargs))
             return on_whole_values(func, args, kwargs, shards)
         return result
 
@@ -225,11 +225,11 @@ def _lent_copy(shard: SequenceShard) -> Tensor | None:
     return next((one.whole for one in usable), None)
 
 
-def _mixes_positions(func: Function, args: Args) -> bool:
+def _mixes_positions(func: Function, args: Args, kwargs: Kwargs) -> bool:
     """In a way that would keep whole sequences, or scores of length squared, in every block."""
     shards = list(trees.leaves(args, SequenceShard))
     if func in _CONVOLUTIONS:
-        return len(args) > 1 and args[1].shape[2:].numel() > 1
+        return bool(shapes.argument(args, kwargs, 1, "weight").shape[2:].numel() > 1)
     if func is torch.einsum and isinstance(args[0], str) and "." not in args[0]:
         terms = args[0].replace(" ", "").partition("->")[0].split(",")
         pairs = zip(terms, trees.leaves(args, Tensor), strict=False)
