@@ -109,6 +109,11 @@ def _read_selection(key: str, value: object) -> bool | tuple[str, ...]:
     return values.several(key, value, values.text) or False
 
 
+def _read_offload(key: str, value: object) -> str:
+    is_off = values.truth(value) is False  # YAML reads `off` and `no` so
+    return "none" if is_off else values.choice(key, value, ("none", "optimizer", "all"))
+
+
 def _read_dtype(key: str, value: object) -> torch.dtype:
     name = str(value).strip().lower().removeprefix("torch.")
     return _DTYPES[values.choice(key, _SHORT_DTYPES.get(name, name), _DTYPES)]
@@ -132,6 +137,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "sequence_parallel": values.flag,
     "chunked_loss": values.flag,
     "selective_checkpointing": values.flag,
+    "offload": _read_offload,
     "reshard_after_forward": values.flag,
     "defer_reduce": values.flag,
     "gather_for_eval": values.flag,

@@ -63,6 +63,7 @@ class Options:
     sequence_parallel: bool = False
     chunked_loss: bool = False
     selective_checkpointing: bool = False
+    offload: Literal["none", "optimizer", "all"] = "none"
     reshard_after_forward: bool = True
     defer_reduce: bool = False
     gather_for_eval: bool = False
