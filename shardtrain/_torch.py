@@ -42,6 +42,7 @@ custom_sharded_ops = _CUSTOM_SHARDED_OPS
 without_subclass_handlers = torch._C.DisableTorchFunctionSubclass
 without_function_handlers = torch._C.DisableTorchFunction
 make_wrapper = Tensor._make_wrapper_subclass
+make_subclass = Tensor._make_subclass
 refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
 negative_view = torch._neg_view
 swap_contents = torch._C._swap_tensor_impl
@@ -246,6 +247,14 @@ def argument_named(name: str, op: Operator, args: tuple[Any, ...], kwargs: dict[
 def replace_trunc_normal(function: Callable[..., Tensor]) -> None:
     """`nn.init.trunc_normal_` looks this up at each call, however it was imported itself."""
     torch.nn.init._no_grad_trunc_normal_ = function
+
+
+def replace_make_subclass(function: Function | None) -> None:
+    """Parameter subclasses look this up on `Tensor`, which inherits torch's own."""
+    if function is not None:
+        setattr(Tensor, "_make_subclass", staticmethod(function))  # noqa: B010
+    elif "_make_subclass" in vars(Tensor):
+        del Tensor._make_subclass
 
 
 def is_faking() -> bool:

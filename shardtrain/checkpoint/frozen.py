@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
+from shardtrain import formats
 from shardtrain.checkpoint.find import listed
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
@@ -48,7 +49,18 @@ def unchanged(module: nn.Module, world: World, initial: Checksums) -> dict[str, 
     """Frozen weights that still have their first values, so that the next start has them too."""
     parameters = module.named_parameters(remove_duplicate=False)
     now = checksums(module, world, {name for name, p in parameters if not p.requires_grad})
-    return {name: sums[0] for name, sums in now.items() if initial.get(name) == sums}
+    same = {name: sums[0] for name, sums in now.items() if initial.get(name) == sums}
+    return same | {key: total for name, total in same.items() for key in _scales_of(module, name)}
+
+
+def _scales_of(module: nn.Module, name: str) -> list[str]:
+    """The entries that a quantised weight has beside its own, and that its checksum covers."""
+    prefix, _, leaf = name.rpartition(".")
+    if not formats.is_packed(layer := module.get_submodule(prefix), leaf):
+        return []
+    own = {*layer._parameters, *layer._buffers, *layer._modules}
+    keys = (key for key in layer.state_dict() if key.startswith(f"{leaf}.") or "." not in key)
+    return [f"{prefix}.{key}".lstrip(".") for key in keys if key not in {*own, "_extra_state"}]
 
 
 def require_same(module: nn.Module, world: World, left_out: Mapping[str, int]) -> None:

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtrain import _torch
+from shardtrain import _torch, trees
 from shardtrain.checkpoint import format, pickles
 from shardtrain.checkpoint.folder import Folder
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.checkpoint.reader import Reader
 from shardtrain.comm.world import World
+from shardtrain.engine.state import stored_tensors
 from shardtrain.errors import ShardingError
 from shardtrain.plan.mesh import Mesh, MeshCoord
+from shardtrain.tensor import subclasses
 from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.sharded import Sharded
 
@@ -36,7 +38,7 @@ def load(
     """A tensor that was sharded like a parameter is so again. Any other comes whole."""
     if is_ordinary(url):
         return Loaded(load_ordinary(url, trusted=trusted))
-    parameters = dict(module.named_parameters(remove_duplicate=False))
+    parameters = stored_tensors(module)
     made: dict[int, Tensor] = {}
 
     def resolve(stored: StoredTensor, like: str | None) -> Tensor:
@@ -51,11 +53,19 @@ def load(
     with Reader(url, trusted=trusted) as reader:
         keys = [key for key in reader.header["keys"] if resuming or key != "optimizer_states"]
         loaded = Loaded({key: reader.value(key, resolve) for key in keys}, reader.header)
+        loaded.checkpoint = {
+            key: value if key == "optimizer_states" else _with_wrappers(value)
+            for key, value in loaded.checkpoint.items()
+        }
         if resuming:
             ranks = _predecessors(Mesh(**reader.header["mesh"]), world)
             loaded.kept = [reader.entry(format.rank_key(rank)) for rank in ranks or [0]]
             loaded.is_own = bool(ranks)
         return loaded
+
+
+def _with_wrappers(value: Any) -> Any:
+    return trees.rebuild(value, lambda inner, path: subclasses.put_together(inner))
 
 
 def _predecessors(saved: Mesh, world: World) -> list[int]:

@@ -14,7 +14,9 @@ from shardtrain import _torch
 from shardtrain.checkpoint import format, pickles
 from shardtrain.checkpoint.metadata import StoredTensor
 from shardtrain.comm.world import World
+from shardtrain.engine.state import shards_in
 from shardtrain.plan.layout import Box
+from shardtrain.tensor import subclasses
 from shardtrain.tensor.shard import LocalShard, region_of
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Path, rebuild
@@ -96,6 +98,8 @@ class _Splitter:
             return _detached(value)
         if not isinstance(value, Tensor):
             return value
+        if _torch.is_made_of_tensors(value) and shards_in(value):
+            return rebuild(subclasses.taken_apart(value), self.visit, path)
         value = self.world.split(value)[0]
         is_dense = value.layout == torch.strided and not value.is_quantized
         if len(path) == 2 and path[0] == format.WEIGHTS and is_dense:

@@ -23,6 +23,7 @@ from shardtrain.init import is_deferred
 from shardtrain.plan import values
 from shardtrain.plan.config import load_config
 from shardtrain.strategy.packages import is_a
+from shardtrain.tensor.subclasses import inner_tensors
 
 
 def dry_run(
@@ -79,7 +80,8 @@ class _Unshared:
         module = self._make if is_a(self._make, LightningModule) else self._make()
         if self._prebuilt is None and is_a(module, LightningModule):
             # The first call is inside `deferred_init`, where no new weight has values.
-            self._prebuilt = not all(is_deferred(p) or p.is_meta for p in module.parameters())
+            firsts = (inner_tensors(parameter)[0] for parameter in module.parameters())
+            self._prebuilt = not all(is_deferred(own) or own.is_meta for own in firsts)
         if not self._prebuilt:
             return module
         with _torch.without_dispatch_modes():

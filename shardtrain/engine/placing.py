@@ -6,12 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from shardtrain import _torch
+from shardtrain import _torch, formats
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.init.starting import blank_part, replayed_part
 from shardtrain.init.tensor import DeferredTensor, materialize
-from shardtrain.plan.plan import ParameterPlan
+from shardtrain.plan.plan import ParameterPlan, Plan
 from shardtrain.tensor import node_hooks
 from shardtrain.tensor.shard import LocalShard, Owner, local_part
 from shardtrain.tensor.sharded import Sharded, whole_value
@@ -24,7 +24,11 @@ def place_parameter(
 
     With the parameter comes its autograd node if that has hooks, which last while it is held.
     """
-    parameter, world = module.get_parameter(plan.name), owner.world
+    world = owner.world
+    if formats.is_quantised(parameter := held_parameter(module, plan.name)):
+        from shardtrain.engine.quantised.weights import pack
+
+        pack([_place(module, name) for name in plan.names], world.device)
     node = node_hooks.held_node(parameter)
     if replay:
         local = replayed_part(parameter, plan.layout, world)
@@ -33,25 +37,58 @@ def place_parameter(
     shard = LocalShard(local, plan.layout, owner, plan.name, plan)
     sharded = _convert(parameter, shard)
     for name in plan.names:
-        parent, _, attribute = name.rpartition(".")
-        module.get_submodule(parent)._parameters[attribute] = cast(nn.Parameter, sharded)
+        layer, leaf = _place(module, name)
+        layer._parameters[leaf] = cast(nn.Parameter, sharded)
     return sharded, node and node_hooks.carry_over(node, sharded)
+
+
+def held_parameter(module: nn.Module, name: str) -> Tensor:
+    """Not the layer's attribute, which for a quantised weight is the library's view of it."""
+    layer, leaf = _place(module, name)
+    return cast(Tensor, layer._parameters[leaf])
+
+
+def _place(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    parent, _, leaf = name.rpartition(".")
+    return module.get_submodule(parent), leaf
+
+
+def pack_deferred(module: nn.Module, plan: Plan, world: World) -> None:
+    """Before ranks compare histories. Any other quantised weight is packed in its turn."""
+    for parameter in plan.parameters:
+        if formats.is_quantised(weight := held_parameter(module, parameter.name)):
+            from shardtrain.engine.quantised.weights import is_deferred, pack
+
+            places = [_place(module, name) for name in parameter.names]
+            if is_deferred(places[0][0], weight):
+                pack(places, world.device)
+
+
+def attach_quantised(module: nn.Module, world: World) -> None:
+    if any(formats.LAYER_ATTRIBUTE in vars(layer) for layer in module.modules()):
+        from shardtrain.engine.quantised.layers import attach
+
+        attach(module, world)
+
+
+def fill_quantised(module: nn.Module) -> None:
+    """For a module that runs unsharded, and may be deferred."""
+    if any(map(formats.is_quantised, module.parameters())):
+        from shardtrain.engine.quantised.weights import make_whole
+
+        make_whole(module)
 
 
 def refuse_unshardable(module: nn.Module, world: World) -> None:
     """Before anything changes: parameters that would train differently once sharded."""
     owners: dict[int, tuple[str, bool]] = {}
     for name, parameter in module.named_parameters():
+        if formats.is_quantised(parameter):
+            continue
         if nn.Parameter in type(parameter).__mro__[1:]:
             raise ShardingError(
                 f"{name} is a {type(parameter).__name__}, and would lose that class when sharded."
                 " Use a plain nn.Parameter, with attributes for anything that marks it."
-            )
-        package = type(parameter).__module__.partition(".")[0]
-        if hasattr(parameter, "__tensor_flatten__") and package not in ("torch", "shardtrain"):
-            raise ShardingError(
-                f"{name} is a {type(parameter).__name__}, which wraps other tensors and cannot be"
-                " sharded. Train with plain weights, and quantise the exported model."
             )
         if (
             type(parameter) is nn.Parameter

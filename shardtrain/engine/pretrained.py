@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardtrain.comm.tags import Saving
 from shardtrain.comm.world import World
-from shardtrain.engine.state import whole_state
+from shardtrain.engine.state import shards_in, whole_state
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.units import gathered
 from shardtrain.tensor.shard import Function
@@ -50,7 +50,7 @@ class _SavePretrained:
         call = self.__signature__.bind(*args, **kwargs)
         given = call.arguments.get("state_dict", kwargs.get("state_dict"))
         state = self._module.state_dict() if given is None else given
-        shards = [value.shard for value in state.values() if isinstance(value, Sharded)]
+        shards = [shard for value in state.values() for shard in shards_in(value)]
         if not shards:
             return self._save(*args, **kwargs)
         world, needed = shards[0].world, _needed(self._module, state)
@@ -85,6 +85,7 @@ def _needed(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ())):
         return state
     adapters = {name for adapter in module.peft_config for name in state if adapter in name}  # type: ignore[union-attr]
+    parameters = dict(module.named_parameters(remove_duplicate=False))  # no quantised one's scales
     embeddings = set()
     for end in ("input", "output"):
         with suppress(AttributeError, NotImplementedError):  # the model has none
@@ -94,7 +95,7 @@ def _needed(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         name: value
         for name, value in state.items()
         if name in adapters
-        or (isinstance(value, Tensor) and value.ndim < 2)
+        or (isinstance(value, Tensor) and value.ndim < 2 and name in parameters)
         or getattr(value, "shard", None) in embeddings
     }
 

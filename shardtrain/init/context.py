@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from shardtrain._torch import Operator, TorchDispatchMode
 from shardtrain.init.draws import Draws
 from shardtrain.init.history import Arguments, Keywords, View
-from shardtrain.init.recording import place_of, record_trunc_normal
+from shardtrain.init.recording import place_of, replace_unrecordable
 from shardtrain.init.routing import route
 from shardtrain.init.tensor import DeferredTensor
 
@@ -49,7 +49,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.draws = Draws()
-        record_trunc_normal(self)
+        replace_unrecordable(self)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

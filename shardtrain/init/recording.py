@@ -13,6 +13,7 @@ from shardtrain.init.constants import Constant
 from shardtrain.init.draws import Draw, Draws, as_first_rank
 from shardtrain.init.history import Arguments, Keywords, Recorder, Step, Storage, View
 from shardtrain.init.replay import copy_mapped_bytes, eagerly
+from shardtrain.init.subclasses import make_subclass
 from shardtrain.init.tensor import CPU, DeferredTensor, is_pending, materialize
 from shardtrain.trees import Tree, leaves, mapped
 
@@ -74,10 +75,11 @@ def record(
     return written[0] if isinstance(metas, Tensor) else tuple(written)
 
 
-def record_trunc_normal(recorder: Recorder) -> None:
-    """Wrap `nn.init.trunc_normal_`, for as long as the tensors of any recorder are alive."""
+def replace_unrecordable(recorder: Recorder) -> None:
+    """Wrap what no mode can record, for as long as the tensors of any recorder are alive."""
     _alive.add(id(recorder))
     _torch.replace_trunc_normal(_trunc_normal)
+    _torch.replace_make_subclass(make_subclass)
     weakref.finalize(recorder, _release, id(recorder))
 
 
@@ -85,6 +87,7 @@ def _release(recorder_id: int) -> None:
     _alive.remove(recorder_id)
     if not _alive:
         _torch.replace_trunc_normal(_torch.trunc_normal)
+        _torch.replace_make_subclass(None)
 
 
 def _trunc_normal(

@@ -5,7 +5,13 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from shardtrain._torch import Operator, in_backward, takes_device, written_arguments
+from shardtrain._torch import (
+    Operator,
+    in_backward,
+    is_made_of_tensors,
+    takes_device,
+    written_arguments,
+)
 from shardtrain.errors import ShardingError
 from shardtrain.init.constants import mapped_file
 from shardtrain.init.draws import as_first_rank
@@ -13,10 +19,13 @@ from shardtrain.init.history import Arguments, Keywords, Recorder, Storage, View
 from shardtrain.init.recording import FILLS, LIKES, META, meta_of, record, record_file
 from shardtrain.init.replay import eagerly
 from shardtrain.init.tensor import DeferredTensor, is_pending, materialize
+from shardtrain.tensor.subclasses import inner_tensors
 from shardtrain.trees import Tree, leaves, mapped
 
 aten = torch.ops.aten
-_PLAIN = (Tensor, torch.nn.Parameter, DeferredTensor)
+_PLAIN = (Tensor, torch.nn.Parameter)
+# Whose operators declare all that they write, and run on the CPU, where they are replayed.
+_RECORDED = ("aten", "bitsandbytes", "torchao")
 
 
 def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder | None) -> Tree:
@@ -27,9 +36,12 @@ def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder |
         if func is aten.detach.default:  # nn.Parameter insists that it keeps the type
             return DeferredTensor(args[0].place)
     tensors = list(leaves((args, kwargs), Tensor))
+    if wrappers := list(filter(is_made_of_tensors, tensors)):
+        _keep_as_weights(wrappers)
+        return NotImplemented  # to their own classes, whose operations come back here
     if context is None:
         _prepare_use(list(leaves(tensors, DeferredTensor)))
-    if func.namespace == "aten" and all(_is_plain(tensor) for tensor in tensors):
+    if func.namespace in _RECORDED and all(_is_plain(tensor) for tensor in tensors):
         random = torch.Tag.nondeterministic_seeded in func.tags
         with eagerly(), as_first_rank() if random else nullcontext():
             result = _try_recording(func, args, kwargs, tensors, context)
@@ -38,6 +50,12 @@ def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder |
             if context is not None:  # a simulation would make one result per rank
                 return _run(func, args, kwargs)
     return _run(func, args, kwargs)
+
+
+def _keep_as_weights(wrappers: list[Tensor]) -> None:
+    """Such as torchao's. A parameter is made of one by an operation, and not of those inside."""
+    for inner in filter(is_pending, (t for own in wrappers for t in inner_tensors(own))):
+        inner.place.storage.is_weight = True
 
 
 def _prepare_use(deferred: list[DeferredTensor]) -> None:
@@ -87,7 +105,8 @@ def _try_recording(
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_quantized
+    is_ours = type(tensor) in _PLAIN or isinstance(tensor, DeferredTensor)
+    return is_ours and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def _file_of_raw_bytes(tensor: Tensor) -> str | None:

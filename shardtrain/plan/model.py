@@ -5,11 +5,14 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import nn
 
+from shardtrain import formats
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.formats.base import packed_shape
 from shardtrain.plan.layout import Shape
 from shardtrain.plan.plan import ROOT
 from shardtrain.plan.rules import Rule
@@ -22,6 +25,7 @@ class Weight:
     shape: Shape
     dtype: torch.dtype
     trainable: bool
+    is_quantised: bool = False  # then it is rows of bytes, which hold all its parts
     names: list[str] = field(default_factory=list)
 
     @property
@@ -48,7 +52,7 @@ class Model:
             for leaf, parameter in module._parameters.items():
                 if parameter is not None:
                     name = joined(prefix, leaf)
-                    weight = weights.setdefault(id(parameter), _weight(name, parameter))
+                    weight = weights.setdefault(id(parameter), _weight(name, module, leaf))
                     weight.names.append(name)
                     self.named[name] = weight
         self.weights = list(weights.values())
@@ -138,14 +142,29 @@ def is_conv1d(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
 
 
-def _weight(name: str, parameter: torch.Tensor) -> Weight:
+def _weight(name: str, module: nn.Module, leaf: str) -> Weight:
+    parameter = cast(torch.Tensor, module._parameters[leaf])
     if nn.parameter.is_lazy(parameter):
         raise ShardingError(
             f"{name} belongs to a lazy module and has no shape yet. "
             "Run one batch through the model before it is sharded."
         )
-    shape = tuple(parameter.shape)
-    return Weight(shape=shape, dtype=parameter.dtype, trainable=parameter.requires_grad)
+    if formats.is_quantised(parameter):
+        if parameter.requires_grad or getattr(parameter, "has_fp16_weights", False):
+            raise ShardingError(
+                f"{name} is a trainable {type(parameter).__name__}, and only frozen ones can be"
+                " sharded. Freeze it, with has_fp16_weights=False for bitsandbytes' 8-bit layers,"
+                " and train adapters. Or train plain weights, and quantise the exported model."
+            )
+        parts = formats.take_apart(module, parameter, torch.device("meta"))[1]
+        shape = packed_shape(parts)
+        return Weight(shape=shape, dtype=torch.uint8, trainable=False, is_quantised=True)
+    return Weight(
+        shape=tuple(parameter.shape),
+        dtype=parameter.dtype,
+        trainable=parameter.requires_grad,
+        is_quantised=formats.is_packed(module, leaf),
+    )
 
 
 def _matching(key: str, glob: str, names: Iterable[str], noun: str) -> list[str]:

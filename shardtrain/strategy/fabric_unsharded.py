@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from shardtrain import _torch
+from shardtrain.engine.placing import fill_quantised
 from shardtrain.init import deferred_init
 from shardtrain.init.tensor import DeferredTensor, materialize
 from shardtrain.tensor.sharded import Sharded
@@ -44,6 +45,7 @@ def move(module: nn.Module, device: torch.device) -> None:
 @torch.inference_mode(False)
 def place(module: nn.Module, device: torch.device) -> None:
     cancel(module)
+    fill_quantised(module)
     for parameter in module.parameters():
         if isinstance(parameter, DeferredTensor):  # in place, as it may be tied
             value = materialize(parameter, device)

@@ -1,4 +1,4 @@
-"""Optimizer state that is a tensor made of others, such as torchao's quantised moments."""
+"""Tensors that are made of others, such as torchao's quantised weights and moments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,14 @@ from torch import Tensor
 from shardtrain import _torch
 
 _MARK = "shardtrain.subclass"
+
+
+def inner_tensors(value: Any) -> list[Any]:
+    """The plain tensors inside it, or else itself."""
+    if not _torch.is_made_of_tensors(value):
+        return [value]
+    names = value.__tensor_flatten__()[0]
+    return [tensor for name in names for tensor in inner_tensors(getattr(value, name))]
 
 
 def with_inner(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shardtrain import ShardingError, export, full_state_dict
+from shardtrain import export, full_state_dict
 from shardtrain.tensor.sharded import Sharded
-from tests.models import Block, Stack, squared, vectors
+from tests.models import Block, Stack, squared
 from tests.ranks import on_cpu_ranks
 from tests.training import Task, batches, quiet_trainer
 
@@ -60,19 +60,3 @@ def test_8_bit_adamw_equals_ddp_and_resumes_anywhere(ranks, package, tmp_path):
         resumed, held = ranks(size, fit, package, strategy, 2, ckpt_path=path)[0]
         torch.testing.assert_close(resumed, expected, rtol=0, atol=1e-5)
         assert strategy or held < 1.2 * whole / size
-
-
-def refuses_quantised_weights():
-    from bitsandbytes.nn import Linear4bit
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    one, other = Stack(), Stack()
-    one.head = Linear4bit(6, 3)
-    quantize_(other.blocks[0], Int8WeightOnlyConfig())
-    for net, words in [(one, "head.weight is a Params4bit"), (other, "up.weight is a Int8Tensor")]:
-        with pytest.raises(ShardingError, match=words):
-            quiet_trainer(None).fit(Task(net, squared), batches(vectors, 1))
-
-
-def test_quantised_weights_are_refused_by_name(ranks):
-    ranks(2, refuses_quantised_weights)

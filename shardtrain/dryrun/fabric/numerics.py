@@ -25,6 +25,7 @@ from shardtrain.dryrun.numerics.reference import GradientAverager, adopt_first_r
 from shardtrain.dryrun.numerics.runs import Run, Runner, narrowest_bits
 from shardtrain.dryrun.settings import Check
 from shardtrain.engine.engine import engine_of
+from shardtrain.engine.state import stored_tensors
 from shardtrain.init.starting import fill_other_tensors
 from shardtrain.strategy import fabric_unsharded
 from shardtrain.strategy.fabric import FabricStrategy
@@ -135,7 +136,7 @@ class _Reference(_Recorded):
             self._models.batches.add(self._exchange, self.world)
         fill_other_tensors(module, self.world)
         fabric_unsharded.place(module, self.root_device)
-        adopt_first_ranks([*module.parameters(), *module.buffers()])
+        adopt_first_ranks([*stored_tensors(module).values(), *module.buffers()])
         self._buffers_may_differ[module] = True
         return _Unsharded(module, self._models)
 

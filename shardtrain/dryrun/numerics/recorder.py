@@ -20,6 +20,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.numerics.values import FullTensor, full_tensors, of_every_rank
+from shardtrain.engine.state import stored_tensors
 from shardtrain.tensor.activation import Activation
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree, leaves, records
@@ -83,7 +84,7 @@ class Recorder:
         self._modules.trace.clear()
 
     def _parameters(self) -> dict[str, Tensor]:
-        return dict(self._module.named_parameters(remove_duplicate=False))
+        return stored_tensors(self._module)
 
     def keep_gradients(self, what: str, optimizer: Optimizer | None = None) -> None:
         parameters = self._parameters()

@@ -16,6 +16,7 @@ from shardtrain import _torch
 from shardtrain.comm.real import DEFAULT_TIMEOUT
 from shardtrain.comm.world import World
 from shardtrain.dryrun.numerics.values import of_every_rank
+from shardtrain.engine.placing import fill_quantised
 from shardtrain.init import deferred_init, is_deferred, materialize
 from shardtrain.init.starting import fill_other_tensors
 from shardtrain.patching import patched
@@ -91,6 +92,7 @@ class Unsharded(MeshStrategy):
 
     @override
     def model_to_device(self) -> None:
+        fill_quantised(self._module)
         made: dict[int, tuple[Tensor, nn.Parameter]] = {}
         for owner in self._module.modules():
             for name, old in owner._parameters.items():
