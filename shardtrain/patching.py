@@ -1,6 +1,6 @@
-"""Replacing an attribute for a while."""
+"""Replacing attributes and entries for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,3 +14,16 @@ def patched(target: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         delattr(target, name) if before is missing else setattr(target, name, before)
+
+
+@contextmanager
+def swapped(replacements: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Each is a table, such as a module's parameters, a name in it and the value to have."""
+    originals = [(table, name, table[name]) for table, name, _ in replacements]
+    try:
+        for table, name, value in replacements:
+            table[name] = value
+        yield
+    finally:
+        for table, name, value in originals:
+            table[name] = value

@@ -183,7 +183,7 @@ class _Canvas:
 
 
 def _mesh(mesh: dict[str, int]) -> str:
-    return f"{counted(math.prod(mesh.values()), 'rank')} ({Mesh(**mesh)})"
+    return f"{counted(Mesh(**mesh).size(), 'rank')} ({Mesh(**mesh)})"
 
 
 def _name(row: Facts) -> str:

@@ -143,7 +143,7 @@ def _spec_rules(model: Model, matches: Matches, mesh: Mesh) -> dict[Weight, Rule
 
 def _slices(weight: Weight, cut: TensorCut | None) -> Slices:
     layout = Layout(shape=weight.shape, placement=Replicated(), cut=cut)
-    shapes = tuple(layout.slice_shape(rank) for rank in range(len(cut.spans) if cut else 1))
+    shapes = tuple(map(layout.slice_shape, layout.slice_holders()))
     return shapes if len(set(shapes)) > 1 else shapes[:1]
 
 

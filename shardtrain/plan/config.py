@@ -1,7 +1,7 @@
 """The sharding config, with every check that needs no model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from math import prod
 from os import PathLike
 from typing import Any
@@ -39,7 +39,7 @@ class ShardingConfig:
 
     def resolve_mesh(self, world_size: int, ranks_per_node: int | None = None) -> Mesh:
         require_possible_size(world_size)
-        sizes = asdict(self.mesh)
+        sizes = {axis: getattr(self.mesh, axis) for axis in AXES}
         fixed = prod(size for size in sizes.values() if size != REST)
         has_rest = REST in sizes.values()
         if world_size < 1 or world_size % fixed or (not has_rest and fixed != world_size):
@@ -57,7 +57,14 @@ class ShardingConfig:
                 f"sharding.mesh.tensor: groups of {mesh.tensor} would span nodes of "
                 f"{ranks_per_node} ranks. Set it to {values.divisors(ranks_per_node)}."
             )
-        return mesh
+        holders = mesh.size("shard")
+        if self.mesh.expert != REST and holders % self.mesh.expert:
+            raise ConfigError(
+                f"sharding.mesh.expert: {self.mesh.expert} does not divide shard times context,"
+                f" which is {holders} in {mesh}. Experts take no ranks of their own: set it to"
+                f" {values.divisors(holders)}, or give the shard axis more ranks."
+            )
+        return replace(mesh, expert=holders if self.mesh.expert == REST else self.mesh.expert)
 
 
 def require_possible_size(world_size: int) -> None:
@@ -80,12 +87,12 @@ def load_config(
 
 
 def _read_mesh(key: str, value: object) -> MeshSizes:
-    given = values.fields(key, value, AXES)
+    given = values.fields(key, value, (*AXES, "expert"))
     sizes = {axis: values.integer(f"{key}.{axis}", size) for axis, size in given.items()}
     for axis, size in sizes.items():
         if size < 1 and size != REST:
             raise values.wrong(f"{key}.{axis}", size, f"1 or more, or {REST} for the ranks left")
-    rest = [axis for axis, size in sizes.items() if size == REST]
+    rest = [axis for axis, size in sizes.items() if size == REST and axis in AXES]
     if len(rest) > 1:
         raise ConfigError(
             f"{key}: {values.listed(rest, 'and')} are each {REST}, but only one axis can take "

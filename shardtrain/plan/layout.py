@@ -1,7 +1,8 @@
 """Geometry: which elements of a tensor each rank holds.
 
-A layout cuts twice. The tensor axis cuts the whole tensor into one *slice* per tensor rank, and the
-shard axis places each slice. A rank keeps its boxes one after another in one 1-D *local* tensor.
+A layout cuts twice. The tensor and expert axes cut the whole tensor into *slices*, of which a rank
+computes with one. The shard axis, or what the expert axis leaves of it, places each slice. A rank
+keeps its boxes one after another in one 1-D *local* tensor.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from math import prod
 from operator import add, sub
 from typing import NamedTuple
 
-from shardtrain.plan.mesh import MeshCoord
+from shardtrain.plan.mesh import Axis, MeshCoord
 
 Shape = tuple[int, ...]
 Span = tuple[int, int]  # start and length
@@ -47,13 +48,28 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCut:
-    """Tensor rank `t` takes `spans[t]` along `dim`, joined: one span, or one per fused part."""
+    """Slice `n` is `spans[n]` along `dim`, joined: one span, or one per fused part."""
 
     dim: int
     spans: tuple[tuple[Span, ...], ...]
+    expert_ranks: int = 1  # each has `tensor_ranks` slices in a row
 
-    def length(self, tensor_rank: int) -> int:
-        return sum(length for _, length in self.spans[tensor_rank])
+    @property
+    def tensor_ranks(self) -> int:
+        return len(self.spans) // self.expert_ranks
+
+    @property
+    def axis(self) -> Axis:
+        """Along which ranks have the slices, in their order."""
+        if self.expert_ranks == 1:
+            return "tensor"
+        return "expert" if self.tensor_ranks == 1 else "expert_tensor"
+
+    def slice_of(self, at: MeshCoord) -> int:
+        return at.shard % self.expert_ranks * self.tensor_ranks + at.tensor % self.tensor_ranks
+
+    def length(self, number: int) -> int:
+        return sum(length for _, length in self.spans[number])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,51 +130,79 @@ class Layout:
     stages: tuple[int, ...] = (0,)  # each of these holds all of it, in the same way
     chunks: tuple[int, ...] = (0,)  # of those stages, which compute with it
 
-    def slice_shape(self, tensor_rank: int) -> Shape:
+    @property
+    def expert_ranks(self) -> int:
+        return self.cut.expert_ranks if self.cut else 1
+
+    @property
+    def tensor_ranks(self) -> int:
+        """1 where tensor peers hold copies."""
+        return self.cut.tensor_ranks if self.cut else 1
+
+    @property
+    def shard_axis(self) -> Axis:
+        """Along which one slice is placed."""
+        return "shard" if self.expert_ranks == 1 else "expert_shard"
+
+    def shard_rank(self, at: MeshCoord) -> int:
+        """The rank's number along `shard_axis`."""
+        return at.shard // self.expert_ranks
+
+    def shard_peer(self, at: MeshCoord, shard_rank: int) -> MeshCoord:
+        return at._replace(shard=shard_rank * self.expert_ranks + at.shard % self.expert_ranks)
+
+    def slice_shape(self, at: MeshCoord) -> Shape:
         if self.cut is None:
             return self.shape
-        return _with(self.shape, self.cut.dim, self.cut.length(tensor_rank))
+        return _with(self.shape, self.cut.dim, self.cut.length(self.cut.slice_of(at)))
+
+    def slice_holders(self) -> list[MeshCoord]:
+        """The first rank of each slice, in their order."""
+        experts, tensors = range(self.expert_ranks), range(self.tensor_ranks)
+        return [MeshCoord(self.stages[0], 0, e, t) for e in experts for t in tensors]
 
     def boxes(self, at: MeshCoord) -> tuple[Box, ...]:
         """The rank's boxes, in the slice's coordinates and the local tensor's order."""
         if at.pipeline not in self.stages:
             return ()
-        shape, placement = self.slice_shape(at.tensor), self.placement
+        shape, placement = self.slice_shape(at), self.placement
         if isinstance(placement, Boxes):
             return placement.held[at.tensor if len(placement.held) > 1 else 0][at.shard]
         numel = prod(shape)
         start, length = (
-            placement.span(numel, at.shard) if isinstance(placement, Flat) else (0, numel)
+            placement.span(numel, self.shard_rank(at))
+            if isinstance(placement, Flat)
+            else (0, numel)
         )
         return tuple(_boxes_of_run(shape, start, start + length))
 
     def local_numel(self, at: MeshCoord) -> int:
         if isinstance(self.placement, Flat) and at.pipeline in self.stages:
-            return self.placement.span(prod(self.slice_shape(at.tensor)), at.shard)[1]
+            return self.placement.span(prod(self.slice_shape(at)), self.shard_rank(at))[1]
         return sum(box.numel for box in self.boxes(at))
 
     def regions(self, at: MeshCoord) -> Iterator[Region]:
         """The rank's boxes in the whole tensor's coordinates."""
         start = 0
         for box in self.boxes(at):
-            for whole, within in self._uncut(box, at.tensor):
+            for whole, within in self._uncut(box, at):
                 yield Region(whole, start, box.sizes, within)
             start += box.numel
 
     def is_first_copy(self, at: MeshCoord) -> bool:
         """True on exactly one of the ranks that hold any given element."""
         # Along every axis that does not cut it, ranks hold copies.
-        shard = 0 if isinstance(self.placement, Replicated) else at.shard
-        tensor = at.tensor if self.cut else 0
+        shard = at.shard % self.expert_ranks if isinstance(self.placement, Replicated) else at.shard
+        tensor = at.tensor % self.tensor_ranks
         return at == MeshCoord(pipeline=self.stages[0], shard=shard, tensor=tensor)
 
-    def _uncut(self, box: Box, tensor_rank: int) -> Iterator[tuple[Box, Box]]:
+    def _uncut(self, box: Box, at: MeshCoord) -> Iterator[tuple[Box, Box]]:
         own = Box.whole(box.sizes)
         if self.cut is None:
             yield box, own
             return
         dim, joined_at = self.cut.dim, 0
-        for start, length in self.cut.spans[tensor_rank]:
+        for start, length in self.cut.spans[self.cut.slice_of(at)]:
             low = max(box.offsets[dim], joined_at)
             high = min(box.offsets[dim] + box.sizes[dim], joined_at + length)
             if low < high:

@@ -17,9 +17,12 @@ class MeshCoord(NamedTuple):
 
 
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+# `expert` has no ranks of its own. It divides `shard` times `context` in another way.
+_WITH_EXPERTS = ("pipeline", "replicate", "expert_shard", "expert", "tensor")
 Axis = Literal[
     "pipeline", "replicate", "shard", "context", "tensor",
     "data", "gradient", "metric", "model", "peers", "stage", "world",
+    "expert", "expert_shard", "expert_gradient", "expert_tensor",
 ]  # fmt: skip
 # Code names a set of ranks by its role, so a new axis joins the roles here and nowhere else.
 SPANS: dict[Axis, tuple[str, ...]] = {
@@ -32,9 +35,13 @@ SPANS: dict[Axis, tuple[str, ...]] = {
     "peers": ("context", "tensor"),  # compute one batch together, in step
     "stage": ("replicate", "shard", "context", "tensor"),  # run the same blocks
     "world": AXES,
+    "expert": ("expert",),  # hold different experts, and exchange tokens
+    "expert_shard": ("expert_shard",),  # hold different parts of the same experts
+    "expert_gradient": ("replicate", "expert_shard"),  # compute with the same experts
+    "expert_tensor": ("expert", "tensor"),  # hold different experts, where tensor peers do too
 }
 AMONG_PEERS: tuple[Axis, ...] = ("context", "tensor", "peers")
-_ADDED_LATER = ("pipeline", "context")  # than the first release
+_ADDED_LATER = ("pipeline", "context", "expert")  # than the first release
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +53,16 @@ class MeshSizes:
     shard: int = 1
     context: int = 1
     tensor: int = 1
+    expert: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh(MeshSizes):
-    """Sizes that multiply to the number of ranks, and so give each rank one `MeshCoord`."""
+    """Sizes of which `AXES` multiply to the number of ranks, and so give each one `MeshCoord`."""
+
+    @property
+    def expert_shard(self) -> int:
+        return self.shard * self.context // self.expert
 
     @cached_property
     def _sizes(self) -> dict[Axis, int]:
@@ -60,7 +72,9 @@ class Mesh(MeshSizes):
     def _steps(self) -> dict[str, int]:
         """Between the numbers of neighbouring ranks."""
         return {
-            n: prod(getattr(self, later) for later in AXES[at + 1 :]) for at, n in enumerate(AXES)
+            name: prod(getattr(self, later) for later in axes[at + 1 :])
+            for axes in (_WITH_EXPERTS, AXES)
+            for at, name in enumerate(axes)
         }
 
     @cached_property
@@ -74,11 +88,12 @@ class Mesh(MeshSizes):
 
     def to_dict(self) -> dict[str, int]:
         """For reports and checkpoints, whose readers may know only the first release's axes."""
-        sizes = {axis: getattr(self, axis) for axis in AXES}
+        sizes = {axis: getattr(self, axis) for axis in (*AXES, "expert")}
         return {axis: size for axis, size in sizes.items() if axis not in _ADDED_LATER or size != 1}
 
     def __str__(self) -> str:
-        return " x ".join(f"{axis} {size}" for axis, size in self.to_dict().items())
+        sizes = (f"{axis} {size}" for axis, size in self.to_dict().items() if axis in AXES)
+        return " x ".join(sizes) + f", expert {self.expert}" * (self.expert > 1)
 
     def coord(self, rank: int) -> MeshCoord:
         rank, tensor = divmod(rank, self.tensor)
@@ -111,7 +126,8 @@ class Mesh(MeshSizes):
 
     def groups(self, axis: Axis) -> tuple[tuple[int, ...], ...]:
         """Every set of ranks that differ only along `axis`."""
-        others = [name for name in AXES if name not in SPANS[axis]]
+        axes = AXES if set(SPANS[axis]) <= set(AXES) else _WITH_EXPERTS
+        others = [name for name in axes if name not in SPANS[axis]]
         members = self._ranks_along(SPANS[axis])
         return tuple(tuple([first + n for n in members]) for first in self._ranks_along(others))
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from math import prod
 
 from shardtrain.plan.layout import Boxes, Flat, Layout, Placement, Replicated, Shape
-from shardtrain.plan.mesh import Mesh
+from shardtrain.plan.mesh import Mesh, MeshCoord
 from shardtrain.plan.model import unnumbered
 from shardtrain.plan.plan import ParameterPlan, Plan, Style
 
@@ -59,7 +59,7 @@ def bytes_per_rank(plan: Plan) -> list[int]:
     held: Counter[tuple[int, ...]] = Counter()  # along every other axis, ranks hold copies
     for key, layout in layouts.items():
         for tensor_rank in range(mesh.tensor):
-            for shard_rank, numel in _holdings(layout, tensor_rank, mesh.size("shard")):
+            for shard_rank, numel in _holdings(layout, tensor_rank, mesh):
                 for stage in layout.stages:
                     held[stage, shard_rank, tensor_rank] += numel * itemsizes[key]
     return [held[at.pipeline, at.shard, at.tensor] for at in map(mesh.coord, range(mesh.size()))]
@@ -85,16 +85,23 @@ def _geometry(placement: Placement) -> object:
     return id(placement) if isinstance(placement, Boxes) else placement
 
 
-def _holdings(layout: Layout, tensor_rank: int, shard: int) -> Iterator[tuple[int, int]]:
-    """The shard ranks that hold some of a slice, each with its number of elements."""
-    placement, numel = layout.placement, prod(layout.slice_shape(tensor_rank))
+def _holdings(layout: Layout, tensor_rank: int, mesh: Mesh) -> Iterator[tuple[int, int]]:
+    """The shard ranks that hold some of a weight, each with its number of elements."""
+    for expert_rank in range(layout.expert_ranks):
+        at = MeshCoord(shard=expert_rank, tensor=tensor_rank)
+        for rank, numel in _holdings_of_slice(layout, at, mesh.size(layout.shard_axis)):
+            yield rank * layout.expert_ranks + expert_rank, numel
+
+
+def _holdings_of_slice(layout: Layout, at: MeshCoord, shard: int) -> Iterator[tuple[int, int]]:
+    placement, numel = layout.placement, prod(layout.slice_shape(at))
     if not numel:
         return
     if isinstance(placement, Flat):
         first, last = ((placement.start + at) // placement.chunk for at in (0, numel - 1))
         yield from ((rank, placement.span(numel, rank)[1]) for rank in range(first, last + 1))
     elif isinstance(placement, Boxes):
-        held = enumerate(placement.held[tensor_rank % len(placement.held)])
+        held = enumerate(placement.held[at.tensor % len(placement.held)])
         yield from ((rank, sum(box.numel for box in boxes)) for rank, boxes in held if boxes)
     else:
         yield from ((rank, numel) for rank in range(shard))
@@ -118,9 +125,7 @@ def _row(members: list[tuple[str, ParameterPlan]], mesh: Mesh, holders: dict[int
     for _, parameter in members:
         layout = parameter.layout
         if id(layout.placement) not in holders:  # tensor rank 0 has the largest slice
-            holders[id(layout.placement)] = {
-                rank for rank, _ in _holdings(layout, 0, mesh.size("shard"))
-            }
+            holders[id(layout.placement)] = {rank for rank, _ in _holdings(layout, 0, mesh)}
         ranks |= holders[id(layout.placement)]
     _, first = members[0]
     return Row(

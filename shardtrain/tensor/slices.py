@@ -1,5 +1,6 @@
 """Collectives along the tensor axis. Each is the gradient of its twin, to any order."""
 
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -31,6 +32,10 @@ def copy_to_tp(tensor: Tensor, world: World, name: str) -> Tensor:
     return cast(Tensor, _CopyToTP.apply(tensor, world, name)) if tensor.requires_grad else tensor
 
 
+def _per_index(tensor: Tensor, dim: int) -> int:
+    return prod(size for n, size in enumerate(tensor.shape) if n != dim % tensor.ndim)
+
+
 class _GatherFromTP(torch.autograd.Function):
     """Forward: all-gather. Backward: this rank's slice."""
 
@@ -42,15 +47,18 @@ class _GatherFromTP(torch.autograd.Function):
         lengths = [cut.length(rank) for rank in range(len(cut.spans))]
 
         def sizes(at: MeshCoord, own: Tensor) -> list[int] | None:
-            per_index = own.numel() // lengths[at.tensor]
-            return [per_index * length for length in lengths] if len(set(lengths)) > 1 else None
+            return (
+                [_per_index(own, dim) * length for length in lengths]
+                if len(set(lengths)) > 1
+                else None
+            )
 
         def arrange(at: MeshCoord, own: Tensor, joined: Tensor) -> Tensor:
             shape, read = list(own.shape), 0
             shape[dim] = sum(lengths)
             whole = own.new_empty(shape)
             for length, spans in zip(lengths, cut.spans, strict=True):
-                shape[dim], numel = length, own.numel() // lengths[at.tensor] * length
+                shape[dim], numel = length, _per_index(own, dim) * length
                 parts = (
                     joined[read : read + numel].view(shape).split([size for _, size in spans], dim)
                 )
@@ -61,7 +69,7 @@ class _GatherFromTP(torch.autograd.Function):
 
         flat = world.each(lambda at, own: own.contiguous().view(-1), tensor)
         tag = f"joining the slices of {name}"
-        joined = world.all_gather(flat, "tensor", tag, world.each(sizes, tensor)).wait()
+        joined = world.all_gather(flat, cut.axis, tag, world.each(sizes, tensor)).wait()
         return cast(Tensor, world.each(arrange, tensor, joined))
 
     @staticmethod
@@ -80,7 +88,8 @@ class _ScatterToTP(torch.autograd.Function):
         ctx.how = world, cut, dim, name
 
         def take(at: MeshCoord, whole: Tensor) -> Tensor:
-            return torch.cat([whole.narrow(dim, *span) for span in cut.spans[at.tensor]], dim)
+            spans = cut.spans[cut.slice_of(at)]
+            return torch.cat([whole.narrow(dim, *span) for span in spans], dim)
 
         return cast(Tensor, world.each(take, tensor))
 

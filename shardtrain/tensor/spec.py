@@ -27,8 +27,10 @@ class LayoutSpec(_torch.ShardingSpec):
         replicated = isinstance(self.layout.placement, Replicated)
         if home.pipeline not in self.layout.stages:
             home = home._replace(pipeline=self.layout.stages[0])
-        for shard in [home.shard] if replicated else range(mesh.size("shard")):
-            for tensor in range(mesh.tensor) if self.layout.cut else [home.tensor]:
+        experts, tensors = self.layout.expert_ranks, self.layout.tensor_ranks
+        first = home.shard - home.shard % experts
+        for shard in range(first, first + experts) if replicated else range(mesh.size("shard")):
+            for tensor in range(tensors) if tensors > 1 else [home.tensor]:
                 yield home._replace(shard=shard, tensor=tensor)
 
     def describe(self, box: Box, at: MeshCoord) -> _torch.ShardMetadata:

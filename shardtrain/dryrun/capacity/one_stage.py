@@ -31,7 +31,7 @@ def other_stages_answering() -> Iterator[None]:
         shard, at = bucket.tensors[0].shard, bucket.world.coords[0]
         if at.pipeline in shard.layout.stages:
             return gather(bucket, rounded)
-        return Pending.done([shard.local.new_empty(shard.layout.slice_shape(at.tensor))])
+        return Pending.done([shard.local.new_empty(shard.layout.slice_shape(at))])
 
     with (
         patched(Bucket, "gather", gather_any),

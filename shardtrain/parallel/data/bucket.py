@@ -17,7 +17,7 @@ from shardtrain.parallel.data.packing import (
     ReplicatedPacking,
 )
 from shardtrain.plan.layout import Flat, Replicated
-from shardtrain.plan.mesh import MeshCoord
+from shardtrain.plan.mesh import Axis, MeshCoord
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
@@ -32,8 +32,8 @@ def kind_of(tensor: Sharded) -> tuple[object, ...]:
     placement = shard.layout.placement
     if isinstance(placement, Flat):
         return placement.buffer, placement.chunk  # the plan has sorted these by kind
-    is_uncut = shard.layout.cut is None
-    return type(placement), is_uncut, tensor.dtype, gather_dtype(shard), tensor.requires_grad
+    cut_along = shard.layout.cut and shard.layout.cut.axis
+    return type(placement), cut_along, tensor.dtype, gather_dtype(shard), tensor.requires_grad
 
 
 class Bucket:
@@ -53,8 +53,9 @@ class Bucket:
             packing = ReplicatedPacking
         elif isinstance(first.layout.placement, Flat) and not lone:
             packing = FlatPacking
+        self._axis = first.layout.shard_axis
         self._packing = packing(
-            [tensor.shard.layout for tensor in tensors], self.world.mesh.size("shard")
+            [tensor.shard.layout for tensor in tensors], self.world.mesh.size(self._axis)
         )
         self._lengths = self.world.each(self._packing.lengths)
         self._flat: Tensor | None = None
@@ -109,7 +110,7 @@ class Bucket:
                 tag = LoneRead(f"gathering {self.label} as {dtype}") if self._lone else None
                 joined = self.world.all_gather(
                     flat.to(self.world.device, dtype, copy=flat.is_inference()),
-                    "shard",
+                    self._axis,
                     tag,
                     self._lengths,
                 )
@@ -129,7 +130,7 @@ class Bucket:
                 with world.within_stage():
                     (value,) = self.gather(rounded=False).wait()
             else:
-                value = shard.local.new_empty(shard.layout.slice_shape(at.tensor))
+                value = shard.local.new_empty(shard.layout.slice_shape(at))
             shared = world.broadcast(value.to(world.device), "pipeline", None, source).wait()
             return Pending.done([shared.to(value.device)])
 
@@ -142,16 +143,19 @@ class Bucket:
             dtype = torch.promote_types(dtype, local.dtype)  # the default never loses precision
         flat = world.each(self._packing.pack, gradients, dtype, world.device)
         del gradients
+        copies: Axis = "replicate"
         if not self._replicated:
-            pending = world.reduce_scatter(flat, "shard", None, self._lengths)
+            pending = world.reduce_scatter(flat, self._axis, None, self._lengths)
             del flat
             yield
             flat = pending.wait()
+        else:  # an expert's gradient is summed over the expert axis already
+            copies = "gradient" if self._axis == "shard" else "expert_gradient"
         if self._replicated or world.mesh.replicate > 1:
-            pending = world.all_reduce(flat, "gradient" if self._replicated else "replicate", None)
+            pending = world.all_reduce(flat, copies, None)
             yield
             flat = pending.wait()
-        if self.tensors[0].shard.layout.cut is None:
+        if self.tensors[0].shard.layout.tensor_ranks == 1:
             # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
             flat = world.broadcast(flat, "tensor", None).wait()
         ranks = world.mesh.size("gradient")

@@ -83,7 +83,7 @@ class _InARow(Packing):
     def _joined_length(self, at: MeshCoord) -> int: ...
 
     def _places(self, at: MeshCoord) -> list[_Place]:
-        shapes = [layout.slice_shape(at.tensor) for layout in self.layouts]
+        shapes = [layout.slice_shape(at) for layout in self.layouts]
         return [
             _Place(
                 start,
@@ -107,7 +107,7 @@ class _InARow(Packing):
         joined, filled = torch.empty(self._joined_length(at), dtype=dtype, device=device), 0
         targets, sources = [], []
         for (start, numel, shape, strides), tensor in zip(self.places(at), slices, strict=True):
-            if tensor is not None:
+            if tensor is not None and numel:
                 if start > filled:
                     joined[filled:start].zero_()
                 targets.append(joined.as_strided(shape, strides, start))
@@ -137,10 +137,10 @@ class FlatPacking(_InARow):
         return self.length(at) * self.shard_ranks
 
     def _spans(self, at: MeshCoord) -> list[Span]:
-        spans = []
+        spans, rank = [], self.layouts[0].shard_rank(at)
         for placement, (start, numel, *_) in zip(self._placements, self.places(at), strict=True):
-            first, length = placement.span(numel, at.shard)
-            spans.append((start + first - at.shard * placement.chunk if length else 0, length))
+            first, length = placement.span(numel, rank)
+            spans.append((start + first - rank * placement.chunk if length else 0, length))
         return spans
 
 
@@ -163,37 +163,37 @@ class BoxPacking(Packing):
 
     def __init__(self, layouts: Sequence[Layout], shard_ranks: int) -> None:
         super().__init__(layouts, shard_ranks)
-        self._parts = cache(lambda tensor_rank: list(self._find_parts(tensor_rank)))
+        self._parts = cache(lambda at: list(self._find_parts(at)))
 
     def _spans(self, at: MeshCoord) -> list[Span]:
         numels = [layout.local_numel(at) for layout in self.layouts]
         return list(zip(accumulate(numels, initial=0), numels, strict=False))
 
     def lengths(self, at: MeshCoord) -> list[int] | None:
-        lengths = [self.length(at._replace(shard=shard)) for shard in range(self.shard_ranks)]
+        lengths = [self.length(self.layouts[0].shard_peer(at, n)) for n in range(self.shard_ranks)]
         return lengths if len(set(lengths)) > 1 else None
 
-    def _find_parts(self, tensor_rank: int) -> Iterator[tuple[int, tuple[slice, ...], int, Shape]]:
+    def _find_parts(self, own: MeshCoord) -> Iterator[tuple[int, tuple[slice, ...], int, Shape]]:
         start = 0
         for shard in range(self.shard_ranks):
             for number, layout in enumerate(self.layouts):
-                at = MeshCoord(pipeline=layout.stages[0], shard=shard, tensor=tensor_rank)
+                at = layout.shard_peer(own, shard)._replace(pipeline=layout.stages[0])
                 for box in layout.boxes(at):
                     yield number, box.index, start, box.sizes
                     start += box.numel
 
     def unpack(self, at: MeshCoord, joined: Tensor) -> list[Tensor]:
-        slices = [joined.new_empty(layout.slice_shape(at.tensor)) for layout in self.layouts]
-        for number, index, start, sizes in self._parts(at.tensor):
+        slices = [joined.new_empty(layout.slice_shape(at)) for layout in self.layouts]
+        for number, index, start, sizes in self._parts(at):
             slices[number][index].copy_(joined.narrow(0, start, prod(sizes)).view(sizes))
         return slices
 
     def pack(
         self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        numel = sum(prod(layout.slice_shape(at.tensor)) for layout in self.layouts)
+        numel = sum(prod(layout.slice_shape(at)) for layout in self.layouts)
         joined = torch.empty(numel, dtype=dtype, device=device)
-        for number, index, start, sizes in self._parts(at.tensor):
+        for number, index, start, sizes in self._parts(at):
             part, tensor = joined.narrow(0, start, prod(sizes)).view(sizes), slices[number]
             if tensor is None:
                 part.zero_()
