@@ -14,7 +14,7 @@ import shardtrain.tensor.ops  # noqa: F401  # registers the operations
 from shardtrain import _torch
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import World
-from shardtrain.engine import pretrained
+from shardtrain.engine import placing, pretrained
 from shardtrain.engine.forwards import Checkpointed, Compiled, restore_forward
 from shardtrain.engine.lost_writes import LostWrites
 from shardtrain.engine.optimizers import adapt_optimizer, elementwise_classes
@@ -83,10 +83,12 @@ class Engine:
     def _apply(self, module: nn.Module) -> None:
         """All that is done to a module, in order. An axis at 1 is not even imported."""
         plan, owner = self.plan, self.owner
+        placing.pack_deferred(module, plan, self.world)
         replayed = replayable(module, self.world)
         # Unit by unit, so that no rank ever holds the whole model.
         units = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
         self._root, *self._inner = filter(None, units)
+        placing.attach_quantised(module, self.world)
         self.region = None
         if plan.mesh.tensor > 1:
             from shardtrain.parallel.tensor.layers import parallelize
@@ -166,7 +168,8 @@ class Engine:
             world is self.world
             and plan == self.plan
             and all(
-                module.get_parameter(planned.name) is parameter and parameter.shard.plan is planned
+                placing.held_parameter(module, planned.name) is parameter
+                and parameter.shard.plan is planned
                 for planned, parameter in zip(self.plan.parameters, self._parameters, strict=True)
             )
         )

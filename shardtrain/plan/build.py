@@ -15,6 +15,7 @@ from shardtrain.plan.mesh import Mesh
 from shardtrain.plan.model import Matches, Model, Weight, deciding_rule, is_conv1d
 from shardtrain.plan.placement import Slices, check_lookup, check_ranks, place
 from shardtrain.plan.plan import ParameterPlan, Plan, UnitPlan, split_axes
+from shardtrain.plan.quantised import check_quantised
 from shardtrain.plan.rules import Rule, Spec
 from shardtrain.plan.stages import assign_blocks, assign_weights, costs_of
 from shardtrain.plan.styles import plan_styles
@@ -40,6 +41,7 @@ def make_plan(
     model = Model(module)
     matches = {r: model.match_parameters(f"{r.key}.match", r.match) for r in config.rules}
     rules = _spec_rules(model, matches, mesh)
+    check_quantised(model, config, matches, rules, mesh)
     lookups = {weight: rule for weight, rule in rules.items() if rule.spec and rule.spec.lookup}
     for weight, rule in lookups.items():
         check_lookup(model, weight, rule)
