@@ -63,6 +63,48 @@ def test_a_planted_fault_is_caught(ranks, fault, words):
     assert all(words in error for error in ranks.alone(2, error_of, fault))
 
 
+def races_with_copies():
+    card, side, main = (
+        torch.ones(4, device="cuda"),
+        torch.cuda.Stream(),
+        torch.cuda.current_stream(),
+    )
+    pinned = torch.zeros(4, pin_memory=True)
+    assert pinned.is_pinned() and not torch.zeros(4).is_pinned()
+    with torch.cuda.stream(side), pytest.raises(RuntimeError, match="not waited for the kernels"):
+        pinned.copy_(card, non_blocking=True)
+
+    def copied(target, source):
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            target.copy_(source, non_blocking=True)
+        return side.record_event()
+
+    arrived = copied(pinned, card)
+    card.sum().item()  # a wait for another stream does not help
+    assert pinned.isnan().all()
+    with pytest.raises(RuntimeError, match="was written before its stream had waited"):
+        card.zero_()
+    arrived.synchronize()
+    assert pinned.tolist() == [1] * 4
+
+    sent = copied(card, pinned)
+    with pytest.raises(RuntimeError, match="was read before its stream had waited"):
+        card.sum()
+    pinned.zero_()
+    with pytest.raises(RuntimeError, match="Pinned memory was written before"):
+        sent.synchronize()
+
+    copied(pinned, card + 1)
+    with pytest.raises(RuntimeError, match="freed before its stream had waited"):
+        card.sum()
+    torch.cuda.synchronize()
+
+
+def test_a_race_with_a_copy_is_an_error_or_gives_nan(ranks):
+    ranks(2, races_with_copies)
+
+
 def breaks_nccls_rules():
     ones, rank = torch.ones(4, 4, device=own_device()), dist.get_rank()
     for call, words in [

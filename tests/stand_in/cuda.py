@@ -81,6 +81,27 @@ class _Stream(torch.Stream):
         return super().__new__(cls, "cuda" if device is None else device)
 
 
+def _current_stream(device=None):
+    card = torch.cuda._get_device_index(device, optional=True)
+    kind = int(torch._C._autograd.DeviceType.CUDA)
+    return torch.Stream(stream_id=native.stream_in_use(), device_index=card, device_type=kind)
+
+
+@contextlib.contextmanager
+def _using(stream):
+    before = native.stream_in_use()
+    native.use_stream(before if stream is None else stream.stream_id)
+    try:
+        yield
+    finally:
+        native.use_stream(before)
+
+
+def _synchronize(device=None):
+    wait_for_device("synchronize")
+    native.finish_all_copies()
+
+
 class _Event(torch.Event):
     def __new__(cls, **options):
         return super().__new__(cls, "cuda")
@@ -108,15 +129,15 @@ vars(torch.cuda).update(
     current_device=lambda: native.current_card(),
     set_device=_set_device,
     get_device_properties=lambda device=None: _PROPERTIES,
-    synchronize=lambda device=None: wait_for_device("synchronize"),
+    synchronize=_synchronize,
     empty_cache=lambda: wait_for_device("empty_cache"),
     memory_allocated=lambda device=None: native.allocated_bytes(),
     max_memory_allocated=lambda device=None: native.peak_bytes(),
     reset_peak_memory_stats=lambda device=None: native.reset_peak(),
     Event=_Event,
     Stream=_Stream,
-    current_stream=_Stream,
-    stream=lambda stream: contextlib.nullcontext(),
+    current_stream=_current_stream,
+    stream=_using,
     default_generators=tuple(torch.Generator(f"cuda:{card}") for card in range(CARDS)),
 )
 for _name in ("_lazy_init", "device_count", "current_device"):

@@ -94,5 +94,6 @@ def batch_norm_backward_elemt(gradient, inputs, mean, inverse_std, weight, total
 
 @_kernel
 def histc(values, bins=100, min=0, max=0):
-    counts = torch.histc(values.to("cpu", torch.float64, non_blocking=True), bins, min, max)
+    on_host = torch.empty(values.shape, dtype=torch.float64, device="cpu")  # and not pinned
+    counts = torch.histc(on_host.copy_(values, non_blocking=True), bins, min, max)
     return counts.to(values, non_blocking=True)

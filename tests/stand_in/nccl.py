@@ -69,7 +69,8 @@ def _as_real(tensors):
 def _read(tensor):
     """Its memory as it lies, whatever its strides, which is all that NCCL sees."""
     with _disable_current_modes():
-        tensor.data.to("cpu", non_blocking=True)  # raises if another collective has yet to write it
+        # This raises if another collective, or a copy, has yet to write it.
+        torch.empty_like(tensor.data, device="cpu").copy_(tensor.data, non_blocking=True)
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

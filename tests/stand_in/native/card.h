@@ -9,6 +9,8 @@
 #include <cstring>
 #include <vector>
 
+#include "streams.h"
+
 namespace stand_in {
 using namespace c10;
 
@@ -18,7 +20,12 @@ inline thread_local DeviceIndex current = 0;  // 0 in every new thread, as in CU
 // Python hears of every point at which CUDA would make the host wait.
 inline void (*on_wait)(const char* why) = nullptr;
 
-// Kernels run at once, so there is one stream and every event has happened.
+inline void host_waits(const char* why, const Clock& until) {
+  on_wait(why);
+  streams.host_waits(until);
+  streams.raise_fault();
+}
+
 struct Guard final : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return cards; }
@@ -35,23 +42,51 @@ struct Guard final : impl::DeviceGuardImplInterface {
     setDevice(device);
     return before;
   }
-  Stream getStream(Device device) const override {
-    return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice());
+  Stream numbered(Device device, int id) const {
+    return Stream(Stream::UNSAFE, device.has_index() ? device : getDevice(), id);
   }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
-  Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
-  void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override { on_wait("a stream"); }
-  void synchronizeEvent(void*) const override { on_wait("an event"); }
-  void synchronizeDevice(const DeviceIndex) const override { on_wait("synchronize"); }
+  Stream getStream(Device device) const override { return numbered(device, current_stream); }
+  Stream getDefaultStream(Device device) const override { return numbered(device, 0); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    static std::atomic<int> made{0};
+    return numbered(device, 1 + made++ % (stream_count - 1));
+  }
+  Stream getNewStream(Device device, int) const override {
+    return getStreamFromGlobalPool(device, false);
+  }
+  Stream exchangeStream(Stream stream) const override {
+    return numbered(stream.device(), std::exchange(current_stream, stream.id()));
+  }
+  void record(void** event, const Stream& on, const DeviceIndex, const EventFlag) const override {
+    delete static_cast<Clock*>(std::exchange(*event, new Clock(streams.now(on.id()))));
+  }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override {
+    delete static_cast<Clock*>(event);
+  }
+  void block(void* event, const Stream& stream) const override {
+    if (event) streams.stream_waits(stream.id(), *static_cast<Clock*>(event));
+  }
+  bool queryEvent(void* event) const override {
+    if (event) streams.host_waits(*static_cast<Clock*>(event));
+    return true;
+  }
+  bool queryStream(const Stream& stream) const override {
+    streams.host_waits(streams.now(stream.id()));
+    return true;
+  }
+  void synchronizeStream(const Stream& stream) const override {
+    host_waits("a stream", streams.now(stream.id()));
+  }
+  void synchronizeEvent(void* event) const override {
+    host_waits("an event", event ? *static_cast<Clock*>(event) : Clock{});
+  }
+  void synchronizeDevice(const DeviceIndex) const override {
+    streams.host_waits_for_all();
+    host_waits("synchronize", Clock{});
+  }
 };
 
-// Counts bytes as CUDA's caching allocator does, in blocks of 512. A block's size precedes it.
+// Counts bytes as CUDA's caching allocator does, in blocks of 512.
 struct Memory final : Allocator {
   static constexpr long block = 512;
   static inline std::atomic<long> allocated{0}, peak{0};
@@ -67,13 +102,20 @@ struct Memory final : Allocator {
     long size = (bytes + block - 1) / block * block;
     auto* start = static_cast<char*>(std::aligned_alloc(block, block + size));
     std::memset(start, 0xFF, block + size);  // NaN in every float type
-    *reinterpret_cast<long*>(start) = size;
+    auto& header = *reinterpret_cast<Header*>(start);
+    header.size = size;
+    streams.allocated(header);
     peak = std::max(peak.load(), allocated += size);
     return {start + block, start, release, Device(kCUDA, current)};
   }
   static void release(void* start) {
-    allocated -= *static_cast<long*>(start);
+    const auto& header = *static_cast<Header*>(start);
+    streams.released(header, static_cast<char*>(start) + block);
+    allocated -= header.size;
     std::free(start);
+  }
+  static Header* header_of(const at::Tensor& tensor) {
+    return tensor.storage().data_ptr().cast_context<Header>(release);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     std::memcpy(to, from, bytes);
@@ -115,8 +157,8 @@ struct CUDAHooks : CUDAHooksInterface {
   Generator getNewGenerator(DeviceIndex card) const override {
     return make_generator<stand_in::CardGenerator>(card < 0 ? stand_in::current : card);
   }
-  bool isPinnedPtr(const void*) const override { return true; }  // DDP asserts it
-  Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  bool isPinnedPtr(const void* data) const override { return stand_in::PinnedMemory::holds(data); }
+  Allocator* getPinnedMemoryAllocator() const override { return &stand_in::pinned_memory; }
   Allocator* getCUDADeviceAllocator() const override { return &stand_in::memory; }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);

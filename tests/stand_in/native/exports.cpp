@@ -16,6 +16,10 @@ void set_default_generator(int card, GeneratorImpl* generator) {
 int current_card() { return current; }
 void set_current_card(int card) { current = card; }
 
+int stream_in_use() { return current_stream; }
+void use_stream(int stream) { current_stream = stream; }
+void finish_all_copies() { streams.host_waits_for_all(); }
+
 long allocated_bytes() { return Memory::allocated; }
 long peak_bytes() { return Memory::peak; }
 void reset_peak() { Memory::peak = Memory::allocated.load(); }

@@ -85,11 +85,16 @@ class Call {
       : op_(op), name_(op.schema().name()), is_copy_(name_ == "aten::copy_"), stack_(stack) {}
 
   void run() {
+    streams.raise_fault();
     move_arguments_to_host();
     TORCH_CHECK(
         !has_host_tensor_ || take_host_tensors.count(name_),
         "Expected all tensors to be on the same device, but found cuda and cpu in ", name_);
-    if (makes_host_wait()) on_wait(is_copy_ ? "a blocking copy" : name_.c_str());
+    bool crosses = is_copy_ && has_host_tensor_ && host_.numel() && aliases_.front().first.numel();
+    if (crosses) streams.before_copy(host_, Memory::header_of(aliases_.front().first), writes_host_);
+    bool goes_on = crosses && stack_.back().toBool() && PinnedMemory::holds(host_.const_data_ptr());
+    if (makes_host_wait())
+      host_waits(is_copy_ ? "a blocking copy" : name_.c_str(), streams.now(current_stream));
     OptionalDeviceGuard guard(device_);
     {
       std::optional<DrawingFrom> drawing;
@@ -97,6 +102,8 @@ class Call {
         drawing.emplace(generator_.value_or(default_generator(current)));
       op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack_);
     }
+    if (goes_on && host_.is_non_overlapping_and_dense())
+      streams.copy_began(host_, aliases_.front().first, writes_host_);
     move_results_to_card();
   }
 
@@ -121,6 +128,8 @@ class Call {
   Tensor on_host(const Tensor& tensor, bool written) {
     if (!tensor.is_cuda()) {
       has_host_tensor_ |= tensor.dim() > 0 || refuse_host_scalars.count(name_);
+      host_ = tensor;
+      writes_host_ = written;
       return tensor;
     }
     if (!device_ || !device_->has_index()) device_ = tensor.device();
@@ -128,6 +137,7 @@ class Call {
         *device_ == tensor.device() || is_copy_, "Expected all tensors to be on the same device, ",
         "but found ", *device_, " and ", tensor.device(), " in ", name_);
     in_flight.check(tensor, written, name_);
+    streams.kernel_uses(tensor, Memory::header_of(tensor), written, name_);
     for (auto& [card, host] : aliases_)
       if (card.is_same(tensor)) return host;
     return aliases_.emplace_back(tensor, host_alias(tensor)).second;
@@ -163,7 +173,8 @@ class Call {
   std::vector<std::pair<Tensor, Tensor>> aliases_;  // the card's tensor, and the host's alias
   std::optional<Device> device_;
   std::optional<at::Generator> generator_;
-  bool has_host_tensor_ = false;
+  Tensor host_;  // of a copy
+  bool has_host_tensor_ = false, writes_host_ = false;
 };
 
 inline void run_on_host(const OperatorHandle& op, Stack* stack) { Call(op, *stack).run(); }
@@ -196,7 +207,9 @@ inline void register_kernels() {
       new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   library->impl("empty.memory_format", empty);
   library->impl("empty_strided", empty_strided);
-  library->impl("record_stream", [](Tensor&, Stream) {});
+  library->impl("record_stream", [](Tensor& tensor, Stream) {
+    if (Header* header = Memory::header_of(tensor)) header->owner = -1;
+  });
   for (const OperatorName& name : Dispatcher::singleton().getAllOpNames()) {
     auto op = Dispatcher::singleton().findOp(name);
     if (!name.name.starts_with("aten::") || !op || op->hasKernelForDispatchKey(DispatchKey::CUDA))
