@@ -1,10 +1,10 @@
 """Replacements for a module's `forward`, which leave its class and its names as they are."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,13 @@ from shardtrain import _torch, generators, trees
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.data.buffers import buffer_slots
 from shardtrain.parallel.data.gather import call_gathered
+from shardtrain.patching import swapped
 from shardtrain.tensor.kept import Kept
-from shardtrain.tensor.shard import Function
+from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded
+
+if TYPE_CHECKING:
+    from shardtrain.engine.saved_inputs import SavedInputs
 
 
 class Forward:
@@ -56,16 +60,31 @@ class Checkpointed(Forward):
     module that has been switched to `eval()` since would compute something else.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, *, selective: bool) -> None:
-        """A `selective` one keeps the results of attention and of collectives."""
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        *,
+        selective: bool,
+        inputs: "SavedInputs | None" = None,
+    ) -> None:
+        """A `selective` one keeps the results of attention and of collectives. With `inputs`,
+        its own wait on the host."""
         super().__init__(module)
-        self._device, self._selective = device, selective
+        self._device, self._selective, self._inputs = device, selective, inputs
         self._results_needed: float = inf  # until a recompute has shown how many
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
-        seen: dict[int, Any] = {}
+        if self._inputs is None:
+            return self._checkpointed(args, kwargs, {})
+        with self._inputs.saving((args, kwargs), self._device) as fetches:
+            return self._checkpointed(args, kwargs, fetches)
+
+    def _checkpointed(self, args: Args, kwargs: Kwargs, fetches: dict[int, Function]) -> Any:
+        """`fetches` stand for some of the tensors, by their ids."""
+        seen: dict[int, Any] = dict(fetches)
         arguments, ran = trees.snapshot((args, kwargs), _is_plain_object, seen), False
         state = _ModuleState(self.module, seen.values())
 
@@ -80,7 +99,8 @@ class Checkpointed(Forward):
                 ran, first, args, kwargs = True, (args, kwargs), (), {}
                 with keeping(again=False):
                     return self.inner(*first[0], **first[1])
-            again = trees.snapshot(arguments, _is_plain_object, {})
+            fetched = {id(fetch): fetch() for fetch in fetches.values()}
+            again = trees.snapshot(arguments, _is_plain_object, fetched)
             try:
                 with state.restored(), keeping(again=True):
                     return self.inner(*again[0], **again[1])
@@ -89,7 +109,7 @@ class Checkpointed(Forward):
 
         # Checkpointing replays the generator and autocast only of devices that it finds among its
         # tensors, and it would not find those inside a dataclass or on the module.
-        tensors = list(trees.leaves((args, kwargs), Tensor))
+        tensors = [t for t in trees.leaves((args, kwargs), Tensor) if id(t) not in fetches]
         if not any(tensor.device == self._device for tensor in tensors):
             tensors.append(torch.empty(0, device=self._device))
         output = checkpoint(run, *tensors, use_reentrant=False)
@@ -134,7 +154,7 @@ class _ModuleState:
         buffers = [(table, name, old.clone()) for table, name, _, _, old in self._buffers]
         try:
             _refill(self._values)
-            with generators.restored(self._generators), _swapped(buffers):
+            with generators.restored(self._generators), swapped(buffers):
                 generators.set_states(self._generators, self._random_states)
                 yield
         finally:
@@ -152,18 +172,6 @@ def _is_plain_object(value: object) -> bool:
     """Such as a key-value cache. Tensors, modules and generators are shared with the recompute."""
     shared = isinstance(value, Tensor) or callable(value) or type(value) in generators.TYPES
     return not shared and hasattr(value, "__dict__")
-
-
-@contextmanager
-def _swapped(replacements: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    originals = [(table, name, table[name]) for table, name, _ in replacements]
-    try:
-        for table, name, value in replacements:
-            table[name] = value
-        yield
-    finally:
-        for table, name, value in originals:
-            table[name] = value
 
 
 class Compiled(Forward):
@@ -186,7 +194,7 @@ class Compiled(Forward):
             return compiled(*args, **kwargs)
 
         def run(weights: list[Tensor]) -> Any:
-            with _swapped(
+            with swapped(
                 [
                     (table, name, weight)
                     for (table, name, _), weight in zip(slots, weights, strict=True)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pydoc import locate
 from types import MethodType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, optim
@@ -23,10 +23,14 @@ from shardtrain.engine.lost_writes import LostWrites
 from shardtrain.errors import ConfigError, ShardingError
 from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
+from shardtrain.patching import patched
 from shardtrain.tensor import loans, subclasses, write_check
 from shardtrain.tensor.ops.shardwise import localize
 from shardtrain.tensor.shard import Function, local_part
 from shardtrain.tensor.sharded import Sharded
+
+if TYPE_CHECKING:
+    from shardtrain.tensor.host import Host
 
 # By exact class: a subclass may add anything, such as a trust ratio.
 _ELEMENTWISE = {
@@ -62,7 +66,12 @@ def adapt_optimizer(
                 f"{type(optimizer).__name__} cannot train a sharded model: it {reason}."
                 " Use another optimizer, such as AdamW."
             )
-    _parameters(optimizer)
+    host = next(iter(_hosts(optimizer)), None)
+    if host is not None:
+        from shardtrain.engine.host_step import HostStep, rest_state_on_host
+
+        rest_state_on_host(optimizer)
+        on_host = HostStep(host, is_torchs=type(optimizer) in _ELEMENTWISE)
     update = own = _own_step(optimizer)
     on_shards = update is None and type(optimizer) in elementwise
     lost_writes = LostWrites(world)
@@ -89,13 +98,19 @@ def adapt_optimizer(
                 scheduler.release_idle()
             write_check.check(world)
 
+        def update_shards() -> None:
+            with _local_view(self):
+                update(self, **kwargs)
+
         if on_shards:
             with torch.enable_grad():
                 loss = evaluate()
             settle_writes()
             loans.end(loans.by_shard)
-            with _local_view(self):
-                update(self, **kwargs)
+            if host is None:
+                update_shards()
+            else:
+                on_host.run(self, _parameters(self), update_shards)
         else:
             if closure is None:
                 evaluate()
@@ -104,6 +119,8 @@ def adapt_optimizer(
             settle_writes()
             lost_writes.after(self, audit)
             _shard_state(self)
+            if host is not None:
+                rest_state_on_host(self)
         for scheduler in schedulers:
             scheduler.reducer.exchange.settle()  # before a callback can save these weights
         return loss
@@ -143,6 +160,10 @@ def _parameters(optimizer: Optimizer) -> list[Sharded]:
             " from self.parameters() inside configure_optimizers."
         )
     return parameters
+
+
+def _hosts(optimizer: Optimizer) -> list["Host"]:
+    return list(dict.fromkeys(p.shard.host for p in _parameters(optimizer) if p.shard.host))
 
 
 def _mark_stepped(parameter: Sharded) -> None:
@@ -221,13 +242,15 @@ def _step_whole(
     schedulers: Sequence[UnshardScheduler],
     lost_writes: LostWrites,
 ) -> tuple[Any, loans.Audit]:
-    as_before = _torch.present_compiler_stance()
+    as_before, hosts = _torch.present_compiler_stance(), _hosts(optimizer)
 
     @contextmanager
     def suspending(on: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for scheduler in schedulers:
                 stack.enter_context(scheduler.suspending(on))
+            for host in hosts:
+                stack.enter_context(patched(host, "is_stepping", on))
             yield
 
     def evaluate() -> Any:
@@ -256,4 +279,4 @@ def _sharded_like(parameter: Sharded, value: Any) -> Any:
     if not (is_whole and value.ndim and value.shape == parameter.shape):
         return value
     shard = parameter.shard
-    return Sharded(shard.like(local_part(value, shard.layout, shard.world)))
+    return Sharded(shard.holding(local_part(value, shard.layout, shard.world)))

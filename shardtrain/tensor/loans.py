@@ -62,7 +62,7 @@ class _Loan:
 
     def _own_bytes(self) -> Tensor:
         shard = self._shard
-        local = local_part(self.value, shard.layout, shard.world)
+        local = shard.near(local_part(self.value, shard.layout, shard.world))
         return cast(Tensor, shard.world.each(_as_bytes, local))
 
     def settle(self) -> None:

@@ -1,9 +1,10 @@
 """The elements behind a sharded tensor. Aliases such as `p.data` share one shard."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import prod
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from shardtrain.plan.layout import Layout, Region
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import ParameterPlan
 from shardtrain.tensor import initialisers
+
+if TYPE_CHECKING:
+    from shardtrain.tensor.host import Host
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -81,7 +85,11 @@ class Style(Protocol):
 
 
 class LocalShard:
-    """Owns this rank's elements of one tensor, and counts every write to them."""
+    """Owns this rank's elements of one tensor, and counts every write to them.
+
+    Under `offload` they may rest on the host. That changes where they are computed with, and never
+    what the tensor means: its `device` stays the one that it would have without.
+    """
 
     def __init__(
         self,
@@ -103,12 +111,74 @@ class LocalShard:
         self.version = 0  # counts writes
         self.address_was_lent = False  # native code counts no writes
         self.steps = 0  # counts those by an optimizer
+        self.host: Host | None = None  # under `offload`
+        self._device: torch.device | None = None  # while the elements rest on the host
         initialisers.watch()  # not at import: a process that shards nothing keeps torch as it is
 
-    def like(self, local: Tensor) -> "LocalShard":
+    def like(self, local: Tensor, device: torch.device | None = None) -> "LocalShard":
+        """`local` was computed where this one's lies. `device` is for a cast on the host."""
         shard = LocalShard(local, self.layout, self.owner, self.parameter_name)
-        shard.name = self.name
+        shard.name, shard.host = self.name, self.host
+        if self.host is not None and not local.is_meta:
+            if self.on_host and local.is_cpu:
+                shard._device = device or self._device
+            else:
+                shard.move(to_host=self.on_host or self.host.is_stepping)
         return shard
+
+    def holding(self, local: Tensor) -> "LocalShard":
+        """`like`, for a `local` that comes from the card, or from a user."""
+        return self.like(self.near(local), local.device)
+
+    def for_state(self, local: Tensor) -> "LocalShard":
+        """`like`, for values from a file. Under `offload` they never touch the card."""
+        if self.host is None:
+            return self.like(local.to(self.world.device))
+        shard = LocalShard(local.cpu(), self.layout, self.owner, self.parameter_name)
+        shard.name, shard.host, shard._device = self.name, self.host, self.world.device
+        return shard
+
+    @property
+    def on_host(self) -> bool:
+        return self._device is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or self.local.device
+
+    def near(self, tensor: Tensor) -> Tensor:
+        """A plain tensor's values, where the elements lie."""
+        return self.host.to_host(tensor) if self.host and self.on_host else tensor
+
+    def local_near(self, other: "LocalShard") -> Tensor:
+        """The elements, to be read where `other`'s lie."""
+        if self.on_host == other.on_host:
+            return self.local
+        return other.near(self.local) if other.on_host else self._on_card()
+
+    def _on_card(self) -> Tensor:
+        assert self.host is not None
+        return self.local if self.device != self.world.device else self.host.to_card(self.local)
+
+    def move(self, *, to_host: bool) -> None:
+        """Not for a shard that lies in a unit's buffer."""
+        if self.host is not None and to_host != self.on_host and not self.local.is_meta:
+            with torch.inference_mode(self.local.is_inference()):
+                local = self.host.to_host(self.local) if to_host else self._on_card()
+            self.local, self._device = local, self.device if to_host else None
+
+    def rest_like(self, other: "LocalShard") -> None:
+        self.host = other.host or self.host
+        self.move(to_host=other.on_host)
+
+    @contextmanager
+    def visiting_host(self, copy: Tensor) -> Iterator[None]:
+        """In here the elements are this copy of them. The caller brings back what is written."""
+        local, self._device, self.local = self.local, self.device, copy
+        try:
+            yield
+        finally:
+            self.local, self._device = local, None
 
     def take_role_of(self, other: "LocalShard") -> None:
         """From now on it is computed with as `other` is."""
@@ -132,6 +202,8 @@ class LocalShard:
         """Every write must begin with this call, since a prefetch may still be reading."""
         if self.slot is not None:
             self.slot.before_write()
+        if self._device is not None and self.host is not None:
+            self.host.finish_uploads()
 
     def changed(self) -> None:
         """Every write must end with this call, or gathered copies go stale unseen."""

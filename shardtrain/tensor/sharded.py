@@ -28,8 +28,8 @@ class Sharded(_torch.ShardedTensor):
     lost_history = False  # it was written from a tensor that autograd follows
 
     def __new__(cls, shard: LocalShard) -> "Sharded":
-        local = shard.local
-        self = _torch.make_wrapper(cls, shard.layout.shape, dtype=local.dtype, device=local.device)
+        dtype = shard.local.dtype
+        self = _torch.make_wrapper(cls, shard.layout.shape, dtype=dtype, device=shard.device)
         _torch.refuse_raw_access(self)  # C++ extensions would follow a null pointer
         self.shard = shard
         return cast(Sharded, self)
@@ -78,7 +78,7 @@ class Sharded(_torch.ShardedTensor):
         self.is_parameter = value
 
     def sharding_spec(self) -> LayoutSpec:
-        return LayoutSpec(self.shard.layout, self.shard.world, self.device)
+        return LayoutSpec(self.shard.layout, self.shard.world, self.shard.local.device)
 
     def metadata(self) -> _torch.ShardedTensorMetadata:
         """Built when asked for, since it grows with the number of ranks."""
@@ -88,6 +88,8 @@ class Sharded(_torch.ShardedTensor):
     def local_shards(self) -> list[_torch.Shard]:
         """Views of the elements held here: none, one or several boxes."""
         shard, spec = self.shard, self.sharding_spec()
+        if shard.host is not None:
+            shard.host.finish_uploads()  # the caller may write them
         held = dict(zip(shard.world.coords, shard.world.split(shard.local), strict=True))
         with _torch.without_modes():
             return [

@@ -41,10 +41,11 @@ class _Measured(Weightless):
     mode: PlaceholderMode
     entered: ExitStack
     has_checkpoint: bool
+    offloads: bool
 
     def setup(self, trainer: Trainer) -> None:
         """Not earlier: the data module's own `setup` needs real values."""
-        self.entered.enter_context(self.mode.measuring())
+        self.entered.enter_context(self.mode.measuring(offloads=self.offloads))
         blank = names_on_meta(self._module) if self.has_checkpoint else []
         super().setup(trainer)
         self.entered.enter_context(self.mode.modules.tracking(self._module))
@@ -133,6 +134,7 @@ def _attempt(job: TrainerJob, feed: Feed, shapes: ShapeCache, rank: int, assume:
         strategy = _Measured(job.pinned_config, **job.strategy_args).in_world(world)
         strategy.mode, strategy.entered = mode, entered
         strategy.has_checkpoint = job.ckpt_path is not None
+        strategy.offloads = job.on_cuda and strategy.config.options.offload != "none"
         strategy.defer_setup_hook(module)
         if job.mesh.pipeline > 1:
             from shardtrain.dryrun.capacity.one_stage import other_stages_answering

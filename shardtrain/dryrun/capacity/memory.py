@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -16,6 +16,7 @@ from shardtrain.patching import patched
 from shardtrain.trees import Tree
 
 PARTS = ("weights", "gradients", "optimizer_state", "gathered_units", "activations")
+HOST_PARTS = ("weights", "gradients", "optimizer_state", "saved_inputs")
 
 
 @dataclass(slots=True)
@@ -27,6 +28,7 @@ class Allocation:
     known: bool  # whether it holds real values
     part: str | None = None
     died: float = inf
+    on_host: bool = False
 
 
 class MemoryTracker:
@@ -37,6 +39,9 @@ class MemoryTracker:
         self._live: dict[int, tuple[Allocation, object]] = {}
         self.total = self.peak = self._peak_time = 0
         self._part: str | None = None  # of what is allocated now
+        self.on_host = self.pinning = False  # likewise
+        self.follows_operands = False  # whether what is computed from the host's tensors is its own
+        self.host_total = self.host_peak = self._host_peak_time = 0  # none of it is in the above
 
     @property
     def now(self) -> int:
@@ -58,7 +63,15 @@ class MemoryTracker:
         return partial(self._free, self._allocate(size, known=False))
 
     def _allocate(self, size: int, known: bool) -> Allocation:
-        self._allocations.append(allocation := Allocation(size, self.now, known, self._part))
+        if self.pinning and size:  # torch's allocator rounds up to a power of two
+            size = 1 << (size - 1).bit_length()
+        allocation = Allocation(size, self.now, known, self._part, on_host=self.on_host)
+        self._allocations.append(allocation)
+        if self.on_host:
+            self.host_total += size
+            if self.host_total > self.host_peak:
+                self.host_peak, self._host_peak_time = self.host_total, allocation.born
+            return allocation
         self.total += size
         if self.total > self.peak:
             self.peak, self._peak_time = self.total, allocation.born
@@ -70,7 +83,10 @@ class MemoryTracker:
     def _free(self, allocation: Allocation) -> None:
         if allocation.died == inf:
             allocation.died = self.now
-            self.total -= allocation.size
+            if allocation.on_host:
+                self.host_total -= allocation.size
+            else:
+                self.total -= allocation.size
 
     @contextmanager
     def labelling_buckets(self) -> Iterator[None]:
@@ -97,6 +113,7 @@ class MemoryTracker:
 
     def forget_peak(self) -> None:
         self.peak, self._peak_time = self.total, self.now - 1
+        self.host_peak, self._host_peak_time = self.host_total, self.now - 1
 
     def label_lasting(self, born_before: int, part: str) -> None:
         for allocation, _ in list(self._live.values()):
@@ -104,8 +121,20 @@ class MemoryTracker:
                 allocation.part = part
 
     def peak_parts(self) -> dict[str, int]:
-        sizes: Counter[str] = Counter()
-        for allocation in self._allocations[: self._peak_time + 1]:
-            if allocation.died > self._peak_time:
-                sizes[allocation.part or "activations"] += allocation.size
-        return {part: sizes[part] for part in PARTS}
+        sizes = self._parts_at(self._peak_time, on_host=False)
+        return {part: sizes[part] + sizes[None] * (part == "activations") for part in PARTS}
+
+    def host_peak_parts(self) -> dict[str, int]:
+        sizes = self._parts_at(self._host_peak_time, on_host=True)
+        named = {part: sizes[part] for part in HOST_PARTS}
+        return named | {"temporaries": sizes.total() - sum(named.values())}
+
+    def _parts_at(self, time: int, *, on_host: bool) -> Counter[str | None]:
+        sizes: Counter[str | None] = Counter()
+        for allocation in self._allocations[: time + 1]:
+            if allocation.died > time and allocation.on_host == on_host:
+                sizes[allocation.part] += allocation.size
+        return sizes
+
+    def labelled(self, part: str) -> AbstractContextManager[None]:
+        return patched(self, "_part", part)

@@ -10,11 +10,17 @@ from torch.optim import Optimizer
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.memory import MemoryTracker
 from shardtrain.engine.engine import Engine
+from shardtrain.engine.optimizers import elementwise_classes
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.tensor.sharded import Sharded
 
 STEPS = 2  # only the second has optimizer state and prefetching
 Counts = Counter[tuple[str, ...]]  # by "calls" or "bytes", collective and axis
+_ON_HOST = {
+    "none": (),
+    "optimizer": ("optimizer_state",),
+    "all": ("weights", "gradients", "optimizer_state"),
+}
 
 
 class Meter:
@@ -28,12 +34,14 @@ class Meter:
         self._memory, self._on_cuda = memory, on_cuda
         self._engines: list[Engine] = []
         self._optimizers: list[Optimizer] = []
+        self._on_host: tuple[str, ...] = ()
         self.stepped = False  # with gradients
 
     def watch_model(self, root: nn.Module, engine: Engine) -> None:
         """`root` holds this engine's model, and those before it."""
         self._root, reducer = root, engine.scheduler.reducer
         self._engines.append(engine)
+        self._on_host = _ON_HOST[engine.plan.options.offload] if self._on_cuda else ()
         receive = reducer.receive
 
         def labelling(group: ParamGroup, number: int, gradient: Tensor) -> None:
@@ -46,8 +54,17 @@ class Meter:
 
     def watch_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
-        if self._on_cuda:
+        if self._on_cuda and not self._steps_on_host(optimizer):
             step_as_on_cuda(optimizer)
+
+    def _steps_on_host(self, optimizer: Optimizer) -> bool:
+        options = self._engines[0].plan.options
+        is_elementwise = type(optimizer) in elementwise_classes(options.elementwise_optimizers)
+        return options.offload != "none" and is_elementwise
+
+    def parts_on_card(self) -> dict[str, int]:
+        """Of the state."""
+        return {part: size * (part not in self._on_host) for part, size in self.state.items()}
 
     def counts(self) -> Counts:
         world = self._engines[0].world

@@ -61,6 +61,19 @@ class PlaceholderMode(_torch.TorchDispatchMode):
             return func(*args, **kwargs)
         if func.namespace == "c10d":
             return self._collective(func, args, kwargs)
+        if self.memory.follows_operands and self._runs_on_host(args):
+            with patched(self.memory, "on_host", True):
+                return self._compute(func, args, kwargs)
+        return self._compute(func, args, kwargs)
+
+    def _runs_on_host(self, args: Args) -> bool:
+        """Single numbers cross over all the time, and say nothing."""
+        found = (t for t in leaves(args, Tensor) if t.layout == torch.strided and t.numel() > 1)
+        allocations = [self.memory.allocation(tensor) for tensor in found]
+        return bool(allocations) and all(one is not None and one.on_host for one in allocations)
+
+    def _compute(self, func: Op, args: Args, kwargs: Kwargs) -> Tree:
+        traits = traits_of(func)
         if operators.indexes_by_mask(func, args):
             positions = (i.nonzero().unbind(1) if is_mask(i) else (i,) for i in args[1])
             with self:
@@ -140,8 +153,13 @@ class PlaceholderMode(_torch.TorchDispatchMode):
         return func(*mapped(args, Tensor, lambda tensor: tensor.new_empty(0)), **kwargs)
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
-        with self, self._answering(), self.memory.labelling_buckets():
+    def measuring(self, *, offloads: bool = False) -> Iterator[None]:
+        """With `offloads`, the host's memory is counted apart from the card's."""
+        with self, self._answering(), self.memory.labelling_buckets(), ExitStack() as stack:
+            if offloads:
+                from shardtrain.dryrun.capacity.host import counting_host_apart
+
+                stack.enter_context(counting_host_apart(self.memory))
             yield
 
     @contextmanager

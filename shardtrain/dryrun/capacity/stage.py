@@ -73,7 +73,9 @@ def check_capacity(
         "state_bytes": attempt.meter.state,
         "peak_bytes": None,
     }
-    parts = attempt.meter.state
+    parts = attempt.meter.parts_on_card()
+    if job.on_cuda and plan.options.offload != "none":
+        _describe_host(list(attempts.values()), attempt, stage)
     if attempt.followed:
         parts = attempt.mode.memory.peak_parts()
         stage.unchecked.append(f"Batches larger than {seen}, and kernels' own workspaces.")
@@ -128,17 +130,30 @@ def _describe(attempt: Attempt, parts: dict[str, int], plan: Plan, stage: Stage)
         stage.notes.append("Lookups are counted as if each rank were asked for what it asks for.")
 
 
+def _describe_host(attempts: list[Attempt], fullest: Attempt, stage: Stage) -> None:
+    on_card = stage.facts["card_state_bytes"] = fullest.meter.parts_on_card()
+    parts = {part: total - on_card[part] for part, total in fullest.meter.state.items()}
+    if fullest.followed:  # the stage that needs most there need not be the fullest card
+        memory = max((one.mode.memory for one in attempts), key=lambda own: own.host_peak)
+        parts = memory.host_peak_parts()
+    stage.facts |= {"host_peak_bytes": sum(parts.values()), "host_peak_parts": parts}
+    stage.unchecked.append(
+        f"Whether a node has {size(sum(parts.values()))} of host memory free for each of its ranks."
+    )
+
+
 def _judge(
     parts: dict[str, int], usable: int | None, attempt: Attempt, plan: Plan, stage: Stage
 ) -> None:
     total, facts = sum(parts.values()), stage.facts
     if usable is not None and total > usable:
         largest = max(parts, key=parts.__getitem__)
+        remedy = _remedy(largest, plan, on_cuda=facts["device"] == "cuda")
         stage.problems.append(
             f"Rank {facts['rank']} needs {size(total)}"
             f"{'' if attempt.followed else ' before any activation'}, but has {size(usable)}:"
             f" check.memory, less {facts['reserve']:.0%} for the allocator. The largest part is"
-            f" {largest.replace('_', ' ')}, {size(parts[largest])}. {_remedy(largest, plan)}"
+            f" {largest.replace('_', ' ')}, {size(parts[largest])}. {remedy}"
         )
     if usable is None:
         stage.unchecked.append("Whether that fits: give check.memory, such as 80GiB.")
@@ -157,7 +172,7 @@ def _judge(
         stage.give_up(words) if usable is not None else stage.unchecked.append(words)
 
 
-def _remedy(part: str, plan: Plan) -> str:
+def _remedy(part: str, plan: Plan, *, on_cuda: bool) -> str:
     options, mesh = plan.options, plan.mesh
     placed = sorted({p.spec_rule for p in plan.parameters if p.spec_rule and p.spec != "auto"})
     spreading = {
@@ -165,13 +180,16 @@ def _remedy(part: str, plan: Plan) -> str:
         "shard over more ranks (trainer.num_nodes, trainer.devices)": True,
         f"spread what sharding.rules places ({some(placed)})": bool(placed),
     }
+    offloading = {"set sharding.offload=all": on_cuda and options.offload != "all"}
     smaller_units = {"make the units smaller (sharding.units)": True}
     remedies = {
-        "weights": spreading,
-        "optimizer_state": spreading,
+        "weights": spreading | offloading,
+        "optimizer_state": spreading
+        | {"set sharding.offload=optimizer": on_cuda and options.offload == "none"},
         "gradients": {"set sharding.defer_reduce=false": options.defer_reduce}
         | spreading
-        | smaller_units,
+        | smaller_units
+        | offloading,
         "gathered_units": {
             "set sharding.reshard_after_forward=true": not options.reshard_after_forward,
             "set sharding.gather_for_eval=false": options.gather_for_eval,

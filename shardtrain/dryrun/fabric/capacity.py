@@ -39,6 +39,7 @@ class _Measured(OneRank, Watched):
         super().__init__(job, STEPS)
         self.meter = Meter(mode.memory, job.on_cuda)
         self._mode, self._entered = mode, entered
+        self._offloads = job.on_cuda and self.config.options.offload != "none"
         self._tracking = entered.enter_context(ExitStack())
         self._at_start: Counts | None = None
         self._at_step: dict[Optimizer, Counts] = {}
@@ -48,7 +49,7 @@ class _Measured(OneRank, Watched):
     def wrap(self, module: nn.Module) -> nn.Module:
         if not self.models:
             with _torch.without_dispatch_modes():  # below those that end sooner, as init_module's
-                self._entered.enter_context(self._mode.measuring())
+                self._entered.enter_context(self._mode.measuring(offloads=self._offloads))
             on_host = partial(_read_on_host, DataLoader.__iter__)
             self._entered.enter_context(patched(DataLoader, "__iter__", lambda own: on_host(own)))
         return super().wrap(module)

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ from shardtrain.plan.mesh import Axis, MeshCoord
 from shardtrain.tensor.refusals import refuse
 from shardtrain.tensor.shard import LocalShard
 from shardtrain.tensor.sharded import Sharded
+
+if TYPE_CHECKING:
+    from shardtrain.tensor.host import Host
 
 
 def gather_dtype(shard: LocalShard) -> torch.dtype | None:
@@ -66,24 +70,32 @@ class Bucket:
         """A member has a new shard: build the buffer again before it is next used."""
         self._flat = None
 
+    @property
+    def _host(self) -> "Host | None":
+        """If the buffer rests there."""
+        shard = self.tensors[0].shard
+        return shard.host if shard.on_host else None
+
     def _own_flat(self) -> Tensor:
         if self._lone:
             return self.tensors[0].shard.local
         if self._flat is None:
             shards = [tensor.shard for tensor in self.tensors]
             for shard in shards:
-                if (shard.local.dtype, shard.local.device) != (
-                    shards[0].local.dtype,
-                    shards[0].local.device,
-                ):
+                if (shard.local.dtype, shard.device) != (shards[0].local.dtype, shards[0].device):
                     raise ShardingError(
                         f"{shard.name} and {shards[0].name} are gathered together, but one changed"
                         " its dtype or device after sharding. Convert it before the Trainer starts."
                     )
             self._flat = self.world.each(self._packing.flatten, [shard.local for shard in shards])
+            if (host := self._host) is not None:
+                self._flat = host.pinned_like(self._flat).copy_(self._flat)
             views = self.world.each(self._packing.local_views, self._flat)
             for shard, view in zip(shards, views, strict=True):
-                shard.local = view
+                if type(view) is Tensor and view.is_inference() == shard.local.is_inference():
+                    shard.local.data = view  # an optimizer may know the object
+                else:
+                    shard.local = view
         return self._flat
 
     def gather(self, rounded: bool) -> Pending[list[Tensor]]:
@@ -100,26 +112,27 @@ class Bucket:
                     " sharding.pipeline.split."
                 )
         with _ordinary_tensors():
-            flat = self._own_flat()
-            device, dtype = flat.device, flat.dtype
+            flat, host = self._own_flat(), self._host
+            device, dtype = self.tensors[0].shard.device, flat.dtype
             if rounded and self.gather_dtype is not None:
                 dtype = self.gather_dtype
-            if self._replicated:
-                joined = Pending.done(flat.to(dtype, copy=flat.is_inference()))
+            if host is None or self._lone:  # which is wanted at once
+                joined = self._join(flat if host is None else host.to_card(flat), dtype)
             else:
-                tag = LoneRead(f"gathering {self.label} as {dtype}") if self._lone else None
-                joined = self.world.all_gather(
-                    flat.to(self.world.device, dtype, copy=flat.is_inference()),
-                    self._axis,
-                    tag,
-                    self._lengths,
-                )
+                joined = host.upload(flat, lambda on_card: self._join(on_card, dtype))
 
         def slices(joined: Tensor) -> list[Tensor]:
             with _ordinary_tensors():
                 return list(self.world.each(self._packing.unpack, joined.to(device)))
 
         return joined.then(slices)
+
+    def _join(self, flat: Tensor, dtype: torch.dtype) -> Pending[Tensor]:
+        if self._replicated:
+            return Pending.done(flat.to(dtype, copy=flat.is_inference()))
+        tag = LoneRead(f"gathering {self.label} as {dtype}") if self._lone else None
+        flat = flat.to(self.world.device, dtype, copy=flat.is_inference())
+        return self.world.all_gather(flat, self._axis, tag, self._lengths)
 
     def _gather_for_all_stages(self) -> Pending[list[Tensor]]:
         world, shard = self.world, self.tensors[0].shard
@@ -132,7 +145,7 @@ class Bucket:
             else:
                 value = shard.local.new_empty(shard.layout.slice_shape(at))
             shared = world.broadcast(value.to(world.device), "pipeline", None, source).wait()
-            return Pending.done([shared.to(value.device)])
+            return Pending.done([shared.to(shard.device)])
 
     def reduce(
         self, gradients: Gradients, dtype: torch.dtype
@@ -160,12 +173,19 @@ class Bucket:
             flat = world.broadcast(flat, "tensor", None).wait()
         ranks = world.mesh.size("gradient")
 
-        def averaged(at: MeshCoord, flat: Tensor) -> list[Tensor]:
+        host = self._host
+
+        def averaged(at: MeshCoord, flat: Tensor) -> Tensor:
             if ranks > 1:
                 flat.div_(ranks)
-            return self._packing.local_views(at, flat.to(local.device, local.dtype))
+            return flat.to(flat.device if host else local.device, local.dtype)
 
-        return list(world.each(averaged, flat))
+        flat = world.each(averaged, flat)
+        if host is not None:
+            transfer = host.download([flat], [flat := host.pinned_like(flat)])
+            yield
+            transfer.wait_on_host()
+        return list(world.each(self._packing.local_views, flat))
 
 
 @contextmanager

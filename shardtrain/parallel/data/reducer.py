@@ -95,7 +95,9 @@ class GradReducer:
     def _take_sums(self, group: ParamGroup) -> None:
         for number, gradient in self.sums.take(group) if self.sums is not None else ():
             if self._world.mesh.size("stage") == 1:  # the sum is the shard, so spare a copy
-                self.arrived(group.tensors[number], gradient.reshape(-1))
+                self.arrived(
+                    group.tensors[number], group.tensors[number].shard.near(gradient.reshape(-1))
+                )
             else:
                 self.receive(group, number, gradient)
 
@@ -143,11 +145,12 @@ class GradReducer:
             parameter.sharded_grad = Sharded(parameter.shard.like(local))
             self._had_none.add(id(parameter))
         else:
+            gradient.shard.rest_like(parameter.shard)  # an optimizer may have kept it as state
             gradient.shard.local.add_(local)
             gradient.shard.changed()
 
     def arrived(self, parameter: Sharded, local: Tensor) -> None:
-        """Take a gradient that has been averaged elsewhere."""
+        """Take a gradient that has been averaged elsewhere, and lies where the shard does."""
         self._arrivals.append((parameter, True))
         self.accumulate(parameter, local)
 

@@ -52,7 +52,10 @@ class _Fetch(torch.autograd.Function):
         asked = world.all_to_all(wanted, "shard", tag, sent, received).wait()
         asked = world.each(lambda at, asked: asked - _first_row(shard.layout, at), asked)
         width = shard.layout.shape[1]
-        rows = world.each(lambda at, local, asked: local.view(-1, width)[asked], shard.local, asked)
+        places = shard.near(asked)
+        rows = world.each(lambda at, local, own: local.view(-1, width)[own], shard.local, places)
+        if shard.host is not None and shard.on_host:
+            rows = shard.host.to_card(rows)
         rows = world.all_to_all(rows, "shard", tag, received, sent).wait()
         ctx.table, ctx.route = table, (order, asked, sent, received)
         return cast(Tensor, world.each(lambda at, rows, order: rows[order], rows, order))
@@ -79,6 +82,7 @@ class _Fetch(torch.autograd.Function):
             def averaged(at: MeshCoord, local: Tensor, asked: Tensor, rows: Tensor) -> Tensor:
                 return _add_rows(len(local) // width, asked, rows.view(-1, width) / ranks).view(-1)
 
+            asked, rows = shard.near(asked), shard.near(rows)
             shard.owner.add_gradient(ctx.table, world.each(averaged, shard.local, asked, rows))
         return None, None
 

@@ -40,6 +40,8 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> None:
                 f" which is {tensor.dtype}."
             )
         shard = _in_layout(gradient, tensor.shard)
+        if shard.slot is None:
+            shard.rest_like(tensor.shard)
         gradient = gradient if getattr(gradient, "shard", None) is shard else Sharded(shard)
     tensor.sharded_grad = gradient
     if not tensor.is_parameter:
@@ -65,7 +67,8 @@ def _set_data(func: Function, args: Args, kwargs: Kwargs) -> None:
     if new.slot is not None:  # one shard cannot lie in two units' buffers
         new = new.like(new.local.clone())
     new.take_role_of(old)
-    if (new.local.dtype, new.local.device) != (old.local.dtype, old.local.device):
+    new.rest_like(old)
+    if (new.local.dtype, new.device) != (old.local.dtype, old.device):
         with _torch.without_subclass_handlers():
             tensor.data = Sharded(new)
     tensor.shard, slot, old.slot = new, old.slot, None
@@ -97,6 +100,7 @@ def _resize(tensor: Sharded, value: Tensor) -> None:
     local = local_part(whole.to(world.device), layout, world)
     local = world.broadcast(local, "world", LoneRead(f"resizing {old.name}")).wait()
     new = LocalShard(local, layout, old.owner, old.parameter_name)
+    new.rest_like(old)
     if old.slot is not None and old.slot.holds(tensor):
         old.slot.remove()
     with _torch.without_subclass_handlers():
@@ -116,7 +120,7 @@ def _in_layout(value: Tensor, like: LocalShard) -> LocalShard:
         value = whole_value(value)
     else:
         note_source(like, value)
-    return like.like(local_part(value, like.layout, like.world))
+    return like.holding(local_part(value, like.layout, like.world))
 
 
 @register(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtrain.tensor.ops import properties
 from shardtrain.tensor.ops.names import functions, getters
-from shardtrain.tensor.ops.shardwise import register_shardwise
+from shardtrain.tensor.ops.shardwise import register_shardwise, stays_sharded
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded
 
@@ -58,14 +58,24 @@ def _register_cast(func: Function) -> None:
         copy = args[3] if len(args) > 3 else kwargs.get("copy", False)
         return args[0].to(other.device, other.dtype, copy=copy)
 
+    def names_no_tensor(tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+        return not any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+
     register_shardwise(
-        [func],
-        check=lambda tensor, *args, **kwargs: (
-            not any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
-        ),
-        early_return=early_return,
-        local_function=cast,
+        [func], check=names_no_tensor, early_return=early_return, local_function=cast
     )
+
+    @register(func)
+    def on_host(func: Function, args: Args, kwargs: Kwargs) -> object:
+        """The elements stay there, so that `module.cpu().cuda()` cannot fill the card."""
+        tensor = args[0]
+        if not (isinstance(tensor, Sharded) and tensor.shard.on_host and stays_sharded([tensor])):
+            return NotImplemented
+        if not names_no_tensor(*args, **kwargs) or early_return(*args, **kwargs) is not None:
+            return NotImplemented
+        wanted, shard = probe(*args, **kwargs)[1], tensor.shard
+        local = shard.local.to("meta" if wanted.is_meta else "cpu", wanted.dtype, copy=True)
+        return Sharded(shard.like(local, wanted.device))
 
 
 for _func in (getattr(Tensor, name) for name in _CASTS.split()):
@@ -80,7 +90,11 @@ def _filled_alike(func: Function, args: Args, kwargs: Kwargs) -> object:
     options = {
         key: value for key, value in kwargs.items() if key not in ("memory_format", "requires_grad")
     }
-    result = Sharded(args[0].shard.like(func(args[0].shard.local, *args[1:], **options)))
+    shard, device = args[0].shard, None
+    if shard.on_host and options.get("device") is not None:
+        device = torch.empty(0, device=options["device"]).device  # with its index
+        options["device"] = "meta" if device.type == "meta" else "cpu"
+    result = Sharded(shard.like(func(shard.local, *args[1:], **options), device))
     return result.requires_grad_(kwargs.get("requires_grad", False))
 
 

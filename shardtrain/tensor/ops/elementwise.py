@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardtrain import _torch
+from shardtrain import _torch, trees
 from shardtrain.errors import ShardingError
 from shardtrain.tensor.ops.names import functions
 from shardtrain.tensor.ops.shardwise import finish_write, localize, register_shardwise, shared_shard
@@ -59,6 +59,15 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> object:
     shards = [shard for row in rows if (shard := shared_shard(row, writes)) is not None]
     if len(shards) < len(rows):
         return NotImplemented
+    if len(rows) > 1 and _any_on_host(args):  # so that one tensor at a time crosses over
+        alone = [
+            func(
+                *([arg] if is_list else arg for arg, is_list in zip(row, listed, strict=True)),
+                **kwargs,
+            )
+            for row in rows
+        ]
+        return args[0] if writes else tuple(result for (result,) in alone)
     columns = zip(*map(localize, rows, shards), strict=True)
     results = func(
         *(
@@ -74,6 +83,10 @@ def _on_lists(func: Function, args: Args, kwargs: Kwargs) -> object:
     for row in rows:
         finish_write(row)
     return args[0]
+
+
+def _any_on_host(args: Args) -> bool:
+    return any(tensor.shard.on_host for tensor in trees.leaves(args, Sharded))
 
 
 @register(*_torch.fused_optimizer_steps())
@@ -92,12 +105,38 @@ def _fused_step(func: Function, args: Args, kwargs: Kwargs) -> None:
     written = [shard for own in shards for shard in own]
     for shard in written:
         shard.before_write()
-    func(
-        *(
-            [shard.local for shard in own] or column
-            for column, own in zip(args, shards, strict=True)
-        ),
-        **kwargs,
-    )
+    if _any_on_host(args):
+        _fused_step_on_host(func, args, kwargs)
+    else:
+        func(
+            *(
+                [shard.local for shard in own] or column
+                for column, own in zip(args, shards, strict=True)
+            ),
+            **kwargs,
+        )
     for shard in written:
         shard.changed()
+
+
+def _fused_step_on_host(func: Function, args: Args, kwargs: Kwargs) -> None:
+    """One parameter at a time. Counts and settings are only read."""
+    kwargs = trees.mapped(kwargs, Tensor, Tensor.cpu)
+    for number in range(len(args[0])):
+        row = [column[number : number + 1] for column in args]
+        copies = trees.mapped(row, Tensor, _on_host)
+        func(*copies, **kwargs)
+        for tensor, copy in zip(
+            trees.leaves(row, Tensor), trees.leaves(copies, Tensor), strict=True
+        ):
+            if isinstance(tensor, Sharded) and not tensor.shard.on_host:
+                tensor.shard.local.copy_(copy)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Sharded):
+        return tensor.cpu()
+    shard = tensor.shard
+    return (
+        shard.host.to_host(shard.local) if shard.host and not shard.on_host else shard.local.cpu()
+    )

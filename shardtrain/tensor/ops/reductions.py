@@ -51,7 +51,7 @@ def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
     own = world.each(partials, [shard.local for shard in shards])
     tag = LoneRead(f"taking the {reducer.name} of {what}")
     everyones = world.all_gather(own, "model", tag).wait()
-    return reducer.of_ranks(everyones.view(-1, len(shards))).to(first.device)
+    return reducer.of_ranks(everyones.view(-1, len(shards))).to(shards[0].device)
 
 
 def _norm(order: float) -> _Reducer:
@@ -133,7 +133,7 @@ def _norms(func: Function, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
     if (
         all(map(_reducible, tensors))
-        and len({(t.shard.world, t.dtype, t.device) for t in tensors}) == 1
+        and len({(t.shard.world, t.dtype, t.device, t.shard.on_host) for t in tensors}) == 1
     ):
         return _reduce(tensors, _norm(order)).to(tensors[0].dtype).unbind()
     return tuple(torch.linalg.vector_norm(tensor, order) for tensor in tensors)
@@ -149,7 +149,7 @@ def _compare(func: Function, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
     world = shards[0].world
     if len(shards) == 2 and shards[0].matches(shards[1]):
-        values = [shard.local for shard in shards]
+        values = [shard.local_near(shards[0]) for shard in shards]
     else:
         values = [whole_value(t) if isinstance(t, Sharded) else t for t in (first, second)]
     differs = world.each(lambda at, one, other: not func(one, other, *rest, **options), *values)
@@ -162,7 +162,11 @@ def _unscale(func: Function, args: Args, kwargs: Kwargs) -> None:
     gradients, overflowed, inverse_scale = args
     shards = [gradient.shard for gradient in gradients if isinstance(gradient, Sharded)]
     plain = [gradient for gradient in gradients if not isinstance(gradient, Sharded)]
-    func([*plain, *(shard.local for shard in shards)], overflowed, inverse_scale)
+    if on_card := [*plain, *(shard.local for shard in shards if not shard.on_host)]:
+        func(on_card, overflowed, inverse_scale)
+    if on_host := [shard.local for shard in shards if shard.on_host]:
+        func(on_host, so_far := overflowed.cpu(), inverse_scale.cpu())
+        overflowed.copy_(so_far)
     for shard in shards:
         shard.changed()
     overflowed.copy_(

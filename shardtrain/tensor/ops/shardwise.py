@@ -128,9 +128,10 @@ def note_source(shard: LocalShard, source: Tensor) -> None:
 def _local(tensor: Tensor, shard: LocalShard) -> Tensor:
     if isinstance(tensor, Sharded):
         if tensor.shard.matches(shard):
-            return tensor.shard.local
+            return tensor.shard.local_near(shard)
         tensor = whole_value(tensor)
-    return local_part(tensor, shard.layout, shard.world) if tensor.ndim else tensor.detach()
+    local = local_part(tensor, shard.layout, shard.world) if tensor.ndim else tensor.detach()
+    return shard.near(local)
 
 
 def _broadcasts_to(tensor: Tensor, shard: LocalShard) -> bool:
