@@ -101,7 +101,8 @@ def _fullest_ranks(plan: Plan) -> list[int]:
     for stage, ranks in enumerate(plan.mesh.groups("stage")):
         shapes = tuple(p.layout.shape for p in plan.parameters if stage in p.layout.stages)
         is_last = stage == plan.mesh.pipeline - 1  # and so has the loss
-        found.setdefault((shapes, is_last), max(ranks, key=loads.__getitem__))
+        is_first = stage == 0  # and so puts off no gradients
+        found.setdefault((shapes, is_first, is_last), max(ranks, key=loads.__getitem__))
     return list(found.values())
 
 
