@@ -83,12 +83,12 @@ class SimulatedWorld(World):
         coords = list(map(mesh.coord, mesh.groups("stage")[stage]))
         super().__init__(mesh, torch.device("cpu"), coords)
         self._mode, self._within = mode, replace(mesh, pipeline=1)
-        self._groups = cache(self._within.groups)
+        self.groups = cache(self._within.groups)
 
     @cached_property
     @override
     def process_group(self) -> dist.ProcessGroup | None:
-        return cast(dist.ProcessGroup, dist.new_group(list(self._groups("shard")[0])))
+        return cast(dist.ProcessGroup, dist.new_group(list(self.groups("shard")[0])))
 
     @override
     def each(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -162,7 +162,7 @@ class SimulatedWorld(World):
         by_rank = [self.split(arg) for arg in args]
         results: dict[int, Any] = {}
         with _torch.without_modes(), torch.no_grad():
-            for group in self._groups(axis):
+            for group in self.groups(axis):
                 own = ([values[rank] for rank in group] for values in by_rank)
                 results.update(zip(group, collective(*own), strict=True))
             return self.join([results[rank] for rank in range(len(results))])

@@ -83,6 +83,16 @@ class CallingBlock(str):
     )
 
 
+class Routing(str):
+    """Tokens travel to their experts, or back."""
+
+    cure = (
+        "With sharding.mesh.expert, ranks run each other's tokens, so all must call the same layers"
+        " of experts in one order, also inside gathered(), and use their results in the loss. Give"
+        " all ranks equally many batches, let generate run to one length, or set it to 1."
+    )
+
+
 class EarlyRead(str):
     """Within a pipeline's window, a rank needs what only the window's end would bring."""
 
@@ -112,7 +122,7 @@ Priority = tuple[int, ...]  # of a request; the lowest goes first
 # An earlier kind explains a later one: a rank that reads a weight meets the others in a unit.
 _KINDS = (
     *(EndOfData, NewShapes, Saving, NewBuffers, LoneRead, EarlyRead, Synced, CallingBlock),
-    Entering,
+    *(Routing, Entering),
 )
 ANY_CURE = "Every rank must reach the same collectives, in one order."
 _TOO_LATE = (

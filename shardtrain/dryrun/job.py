@@ -91,7 +91,11 @@ class Job:
         others = mesh.size() // (mesh.replicate * mesh.shard)
         if not any(spec.ranks or spec.shares or spec.shards for spec in specs):
             shard = min(shard, max(limit // (replicate * others), least_shards))
-        return replace(self, mesh=replace(mesh, replicate=replicate, shard=shard))
+        holders = shard * mesh.context  # of which some still share experts, if they did
+        most = holders // 2 if mesh.expert_shard > 1 and holders > 3 else holders
+        fitting = [n for n in range(2, min(mesh.expert, holders) + 1) if holders % n == 0]
+        expert = max([n for n in fitting if n <= most] or fitting, default=1)
+        return replace(self, mesh=replace(mesh, replicate=replicate, shard=shard, expert=expert))
 
 
 AnyJob = TypeVar("AnyJob", bound=Job)

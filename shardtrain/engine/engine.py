@@ -71,7 +71,6 @@ class Engine:
         self.plan, self.world = plan, world
         self.exchange = StepExchange(world)
         self.scheduler = UnshardScheduler(world, plan.options.reduce_dtype, self.exchange)
-        self.owner = DataParallel(self.scheduler)
         self.buffers = Buffers(module, world, shared=plan.options.broadcast_buffers)
         self._parameters: list[Sharded] = []
         self._hooked_nodes: list[object] = []
@@ -82,7 +81,7 @@ class Engine:
 
     def _apply(self, module: nn.Module) -> None:
         """All that is done to a module, in order. An axis at 1 is not even imported."""
-        plan, owner = self.plan, self.owner
+        plan, owner = self.plan, DataParallel(self.scheduler)
         placing.pack_deferred(module, plan, self.world)
         replayed = replayable(module, self.world)
         # Unit by unit, so that no rank ever holds the whole model.
@@ -99,6 +98,11 @@ class Engine:
             _divide(module.get_submodule(name), attribute, value)
         if any(parameter.lookup for parameter in plan.parameters):
             import_module("shardtrain.parallel.lookup.tables")  # registers its operations
+        self.experts = []
+        for experts in plan.experts:
+            from shardtrain.engine.experts import distribute_experts
+
+            self.experts.append(distribute_experts(module, experts, self.world))
         for name in plan.compiled:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:  # around compiled code, so that a recompute runs it too

@@ -1,7 +1,7 @@
 """A model, a config and a mesh make a Plan. Nothing here changes the model or reads its values."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, cycle, islice
 from math import prod
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
+from shardtrain.plan.experts import plan_experts, refuse_inside, require_blocks_around, with_experts
 from shardtrain.plan.heads import find_heads
 from shardtrain.plan.layout import Flat, Layout, Replicated, TensorCut
 from shardtrain.plan.mesh import Mesh
@@ -46,11 +47,16 @@ def make_plan(
     for weight, rule in lookups.items():
         check_lookup(model, weight, rule)
     splits, divided = plan_styles(model, matches, lookups, mesh.tensor, config.tp_plan)
+    experts, of_experts = plan_experts(model, matches, rules, config, mesh)
+    splits = with_experts(splits, of_experts, experts)
     cuts = {weight: split.cut for weight, split in splits.items() if split.cut}
     slices = {weight: _slices(weight, cuts.get(weight)) for weight in model.weights}
-    rounded = {w: autocast_dtype if _is_rounded(model, w) else None for w in model.weights}
+    rounded = {
+        w: autocast_dtype if _is_rounded(model, w) and w not in of_experts else None
+        for w in model.weights
+    }
 
-    blocks = find_units(model, config.units)
+    blocks = find_units(model, config.units, [one.name for one in experts])
     schedule = config.pipeline.resolve(mesh.pipeline)
     chunks = assign_blocks(model, outermost(blocks), config.pipeline.split, schedule)
     users = assign_weights(model, chunks)
@@ -67,10 +73,17 @@ def make_plan(
         kinds: dict[object, list[Weight]] = {}
         for w in weights:
             if w not in placements:
-                kind = w.dtype, rounded[w], w.trainable, w in cuts, holders[w]
+                kind = (
+                    w.dtype,
+                    rounded[w],
+                    w.trainable,
+                    w in cuts and (cuts[w].axis, len(cuts[w].spans)),
+                    holders[w],
+                )
                 kinds.setdefault(kind, []).append(w)
         for alike in kinds.values():
-            placements.update(_pack(alike, slices, next(buffers), mesh.size("shard")))
+            ranks = mesh.size("shard") // (cuts[alike[0]].expert_ranks if alike[0] in cuts else 1)
+            placements.update(_pack(alike, slices, next(buffers), ranks))
 
     def planned(weight: Weight) -> ParameterPlan:
         rule, split = rules.get(weight), splits.get(weight)
@@ -108,13 +121,20 @@ def make_plan(
         compiled=select_modules(model, "sharding.compile", config.compile, blocks),
         split_blocks=outermost(blocks) if split_axes(mesh, config.options) else (),
         divided=divided,
+        experts=experts,
         blocks=tuple(chunks.items()),
         costs=costs_of(model, chunks),
         schedule=schedule,
     )
+    refuse_inside("sharding.units", blocks, experts)
+    refuse_inside("sharding.activation_checkpointing", plan.checkpointed, experts)
+    refuse_inside("sharding.compile", plan.compiled, experts)
+    if mesh.pipeline > 1:
+        require_blocks_around(experts, chunks)
     if needs_cut:
         require_a_cut(plan)
         require_blocks(plan)
+        require_experts(plan)
     return plan
 
 
@@ -126,8 +146,17 @@ def require_blocks(plan: Plan) -> None:
         )
 
 
+def require_experts(plan: Plan) -> None:
+    if plan.mesh.expert > 1 and not plan.experts:
+        raise ConfigError(
+            f"sharding.mesh.expert: is {plan.mesh.expert}, but the model has no expert plan, or"
+            ' rules override it. Name its experts in a rule such as {match: "*.experts", parallel:'
+            " expert}, or set it to 1."
+        )
+
+
 def require_a_cut(plan: Plan) -> None:
-    if plan.mesh.tensor > 1 and not any(parameter.layout.cut for parameter in plan.parameters):
+    if plan.mesh.tensor > 1 and all(p.layout.tensor_ranks == 1 for p in plan.parameters):
         raise ConfigError(
             f"sharding.mesh.tensor: is {plan.mesh.tensor}, but no weight has a parallel style that"
             " cuts it, so tensor ranks would only repeat each other. Add colwise and rowwise rules"
@@ -164,13 +193,16 @@ def _rounds(module: nn.Module, leaf: str) -> bool:
 
 
 def _pack(
-    weights: Iterable[Weight], slices: Mapping[Weight, Slices], buffer: int, shard: int
+    weights: Sequence[Weight], slices: Mapping[Weight, Slices], buffer: int, shard: int
 ) -> Iterator[tuple[Weight, Flat]]:
-    """Lay weights end to end, each with room for its largest slice, so tensor ranks agree."""
-    starts, total = {}, 0
+    """Lay weights end to end, each at one place in all the slices that have some of it."""
+    starts, ends = {}, [0] * max(len(slices[weight]) for weight in weights)
     for weight in weights:
-        starts[weight] = _aligned(total)
-        total = starts[weight] + max(map(prod, slices[weight]))
+        numels = list(islice(cycle(map(prod, slices[weight])), len(ends)))
+        taken = [end for end, numel in zip(ends, numels, strict=True) if numel] or ends
+        start = starts[weight] = _aligned(max(taken))
+        ends = [start + numel if numel else end for end, numel in zip(ends, numels, strict=True)]
+    total = max(ends)
     chunk = max(_aligned(-(-total // shard)), ALIGNMENT)
     return ((w, Flat(buffer=buffer, start=start, chunk=chunk)) for w, start in starts.items())
 

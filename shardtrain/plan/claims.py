@@ -22,6 +22,7 @@ from shardtrain.plan.rules import Parallel, Rule
 TP_PLAN = "tp_plan"
 NONE = Parallel(kind="none")
 VOCAB = Parallel(kind="vocab")
+EXPERT = Parallel(kind="expert")
 GATHERED = Parallel(kind="colwise", gather_output=True)
 
 _TRANSFORMERS_STYLES = {
@@ -50,7 +51,7 @@ class Claim:
     """A style that is asked of a weight, and who asks, so that an error can name the key."""
 
     parallel: Parallel
-    rule: str  # a rule's name, or TP_PLAN
+    rule: str  # a rule's name, or that of the model's own plan
     from_model: bool = False
 
     @property
@@ -65,7 +66,7 @@ def find_claims(
     own = _own_entries(model) if use_tp_plan else {}
     claims = {}
     for weight in model.weights:
-        claim = _ruled(model, weight, styling)
+        claim = ruled(model, weight, styling)
         if claim is None and weight not in lookups:
             claim = _planned(model, weight, own)
         if claim is None or _stays_whole(model, weight, claim.parallel):
@@ -80,7 +81,7 @@ def find_claims(
     return claims
 
 
-def _ruled(model: Model, weight: Weight, styling: Matches) -> Claim | None:
+def ruled(model: Model, weight: Weight, styling: Matches) -> Claim | None:
     def meant(rule: Rule) -> Parallel:
         return _as_tied(model, weight, rule.parallel or NONE)
 
@@ -127,7 +128,7 @@ def _own_entries(model: Model) -> dict[str, tuple[str, str]]:
     """
     entries = {}
     for prefix, module in reversed(model.modules.items()):
-        if not (plan := _own_plan(module)):
+        if not (plan := own_plan(module, TP_PLAN)):
             continue
         for name in model.under(prefix):
             relative = name[len(prefix) :].lstrip(".")
@@ -142,11 +143,12 @@ def _own_entries(model: Model) -> dict[str, tuple[str, str]]:
     }
 
 
-def _own_plan(module: nn.Module) -> Mapping[str, object]:
+def own_plan(module: nn.Module, kind: str) -> Mapping[str, object]:
+    """A transformers model's `tp_plan` or `ep_plan`."""
     # Wrappers forward unknown attributes to the model inside, where the names are shorter.
-    if "_tp_plan" not in vars(module) and not hasattr(type(module), "_tp_plan"):
+    if f"_{kind}" not in vars(module) and not hasattr(type(module), f"_{kind}"):
         return {}
-    plan = inspect.getattr_static(module, "_tp_plan")
+    plan = inspect.getattr_static(module, f"_{kind}")
     if plan is None and getattr(module, "base_model", None) is module:
-        plan = getattr(vars(module).get("config"), "base_model_tp_plan", None)
+        plan = getattr(vars(module).get("config"), f"base_model_{kind}", None)
     return plan if isinstance(plan, Mapping) else {}

@@ -84,6 +84,11 @@ def spans_of(lengths: Iterable[int], start: int = 0) -> list[Span]:
     return [(low, high - low) for low, high in pairwise(edges)]
 
 
+def even_spans(length: int, parts: int, start: int = 0) -> list[Span]:
+    """The first ones are longer, where they cannot be equal."""
+    return spans_of((length // parts + (n < length % parts) for n in range(parts)), start)
+
+
 def _balance(
     specs: Mapping[Weight, Spec], slices: Mapping[Weight, Slices], shard: int
 ) -> dict[Weight, int]:

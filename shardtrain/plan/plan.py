@@ -5,21 +5,24 @@ from typing import Literal
 
 import torch
 
-from shardtrain.plan.layout import Layout
-from shardtrain.plan.mesh import Axis, Mesh
+from shardtrain.plan.layout import Layout, Span, TensorCut
+from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 from shardtrain.plan.schedule import Schedule
 
-StyleKind = Literal["colwise", "rowwise", "vocab", "partial"]
+StyleKind = Literal["colwise", "rowwise", "vocab", "partial", "expert"]
 ROOT = ""  # the unit of everything that no other unit holds
 
 
 @dataclass(frozen=True, kw_only=True)
 class Style:
-    """How a weight computes across tensor ranks. Its layout's `cut` says how it is cut."""
+    """How a weight computes across ranks. Its layout's `cut` says how it is cut."""
 
     kind: StyleKind
     gather_output: bool = False
     split_input: bool = False
+
+
+EXPERT_STYLE = Style(kind="expert")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,26 @@ class UnitPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsPlan:
+    """One module of experts: stacked along its weights' first dimension, or a list of them."""
+
+    name: str
+    cut: TensorCut  # of the experts' numbers
+    rule: str | None  # None if the model's own plan names it
+    shared: tuple[str, ...] = ()  # stacked: its parameters that every expert uses
+    counters: tuple[str, ...] = ()  # stacked: its attributes that hold the number of experts
+    members: tuple[str, ...] = ()  # listed
+    caller: str | None = None  # listed: the module whose forward calls them
+
+    @property
+    def count(self) -> int:
+        return sum(self.cut.spans[-1][0])
+
+    def span_of(self, at: MeshCoord) -> Span:
+        return self.cut.spans[self.cut.slice_of(at)][0]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """The keys of the sharding config that do not depend on the model."""
 
@@ -84,6 +107,7 @@ class Plan:
     compiled: tuple[str, ...] = ()
     split_blocks: tuple[str, ...] = ()  # whose input's positions are split
     divided: tuple[tuple[str, str, int], ...] = ()  # module, attribute, its value on a tensor rank
+    experts: tuple[ExpertsPlan, ...] = ()
     blocks: tuple[tuple[str, int], ...] = ()  # of a pipeline, in order: module and chunk
     costs: tuple[int, ...] = ()  # of its chunks
     schedule: Schedule = field(default_factory=Schedule)

@@ -20,6 +20,7 @@ PARALLEL_OPTIONS = {
     "rowwise": ("split_input",),
     "vocab": (),
     "partial": (),
+    "expert": ("divide",),
     "none": (),
 }
 _positive = partial(values.integer, least=1)
@@ -41,7 +42,7 @@ class Spec:
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """The tensor-parallel style that is asked for, with its options."""
+    """The tensor- or expert-parallel style that is asked for, with its options."""
 
     kind: str
     gather_output: bool = False

@@ -22,14 +22,16 @@ from shardtrain.plan.model import (
     unnumbered,
 )
 from shardtrain.plan.pairing import Pairing, checked_pairings, weights_between
-from shardtrain.plan.placement import check_plain_table, spans_of
+from shardtrain.plan.placement import check_plain_table, even_spans, spans_of
 from shardtrain.plan.plan import Style, StyleKind
 from shardtrain.plan.rules import Rule
+
+_NOT_CUTTING = ("none", "partial", "expert")  # a layer, that is
 
 
 @dataclass(frozen=True)
 class Split:
-    """What the tensor axis does to one weight."""
+    """What the tensor or the expert axis does to one weight."""
 
     claim: Claim
     style: Style
@@ -45,7 +47,7 @@ def plan_styles(
     layers = {
         weight: _layers(model, weight, claim)
         for weight, claim in claims.items()
-        if claim.parallel.kind not in ("none", "partial") and not _biased_layers(model, weight)
+        if claim.parallel.kind not in _NOT_CUTTING and not _biased_layers(model, weight)
     }
     if not layers:
         return {}, ()
@@ -137,10 +139,7 @@ def _why_not(model: Model, name: str, leaf: str, claim: Claim) -> str | None:
 
 def _split(layer: Layer, tensor: int) -> Split:
     parallel = layer.claim.parallel
-    by_part = [
-        spans_of((length // tensor + (rank < length % tensor) for rank in range(tensor)), start)
-        for start, length in spans_of(layer.parts)
-    ]
+    by_part = [even_spans(length, tensor, start) for start, length in spans_of(layer.parts)]
     style = Style(
         kind=cast(StyleKind, parallel.kind),
         gather_output=parallel.gather_output or parallel.kind == "vocab",
@@ -166,7 +165,7 @@ def _bias_splits(
                 f"{key}: {' and '.join(names)} share a bias, but not a style. Give them the same."
             )
         if claim := claims.get(bias):
-            asks_for_cut = claim.parallel.kind not in ("none", "partial") and not claim.from_model
+            asks_for_cut = claim.parallel.kind not in _NOT_CUTTING and not claim.from_model
             if (split and claim.parallel.kind == "partial") or (not split and asks_for_cut):
                 raise ConfigError(
                     f"{claim.key}: {bias.name} is given {claim.parallel.kind}, but its layer's "

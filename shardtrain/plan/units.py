@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 from math import prod
 
@@ -21,9 +21,14 @@ _WORTH_A_COLLECTIVE = 4 * 2**20  # bytes
 _FEWEST_UNITS = 4  # per list of blocks, so that most of a model is never whole
 
 
-def find_units(model: Model, globs: tuple[str, ...] | None) -> dict[str, list[Weight]]:
-    """Each unit's parameters, in module order, with the root first."""
-    found = _blocks(model, ROOT) if globs is None else _matched(model, "sharding.units", globs)
+def find_units(
+    model: Model, globs: tuple[str, ...] | None, experts: Collection[str] = ()
+) -> dict[str, list[Weight]]:
+    """Each unit's parameters, in module order, with the root first. `auto` leaves `experts` be."""
+    if globs is None:
+        found = (n for n in _blocks(model, ROOT) if set(experts).isdisjoint(ancestors(n)))
+    else:
+        found = (n for n in _matched(model, "sharding.units", globs))
     units: dict[str, list[Weight]] = {name: [] for name in (ROOT, *_in_order(model, found))}
     for weight in model.weights:
         first, *others = ([model.first_name(up) for up in ancestors(n)] for n in weight.names)

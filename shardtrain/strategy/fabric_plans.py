@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardtrain.errors import ConfigError
-from shardtrain.plan.build import make_plan, require_a_cut, require_blocks
+from shardtrain.plan.build import make_plan, require_a_cut, require_blocks, require_experts
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.heads import find_heads
 from shardtrain.plan.mesh import Mesh
@@ -34,6 +34,7 @@ class Planner:
             raise
         self._fits("tensor", partial(require_a_cut, plan))
         self._fits("context", partial(require_blocks, plan))
+        self._fits("expert", partial(require_experts, plan))
         return plan
 
     def refuse_misfits(self) -> None:

@@ -90,3 +90,11 @@ def _while_registered(hooks: dict[int, Any], key: int, *args: Any) -> Any:
     """So that the user's handle still removes it."""
     hook = hooks.get(key)
     return None if hook is None else getattr(hook, "hook", hook)(*args)
+
+
+def is_hooked(parameter: Sharded) -> bool:
+    """Whether something waits for this rank's own gradient of it."""
+    if not parameter.has_hooks:
+        return False
+    with _torch.without_subclass_handlers():
+        return bool(parameter.node_is_watched or parameter._backward_hooks)

@@ -11,3 +11,11 @@ def refuse(action: str, name: str) -> NoReturn:
         " shardtrain.full_state_dict(module) on every rank, and use that, or load it into a module"
         " that you build again. To save training's state, use trainer.save_checkpoint."
     )
+
+
+def refuse_own_gradient(name: str) -> NoReturn:
+    raise ShardingError(
+        f"{name} belongs to an expert, which runs other ranks' tokens too. So no rank has the"
+        " gradient of its own batch that a tensor hook or torch.autograd.grad would get. Use .grad"
+        " or register_post_accumulate_grad_hook, or set sharding.mesh.expert to 1."
+    )

@@ -1,4 +1,4 @@
-"""Collectives along the tensor axis. Each is the gradient of its twin, to any order."""
+"""Collectives between the holders of slices. Each is the gradient of its twin, to any order."""
 
 from math import prod
 from typing import Any, cast
@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from shardtrain.comm.tags import Routing
 from shardtrain.comm.world import World
 from shardtrain.plan.layout import TensorCut
 from shardtrain.plan.mesh import MeshCoord
@@ -19,7 +20,12 @@ def join_slices(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: st
 
 def take_slice(tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
     """This tensor rank's slice of a tensor that its peers have too."""
-    return cast(Tensor, _ScatterToTP.apply(tensor, world, cut, dim, name))
+    return cast(Tensor, _ScatterToTP.apply(tensor, world, cut, dim, name, False))
+
+
+def slice_of_gradient(whole: Tensor, world: World, cut: TensorCut, dim: int, name: str) -> Tensor:
+    """Expert ranks have different batches, so an expert's gradient is their sum."""
+    return cast(Tensor, _ScatterToTP.apply(whole, world, cut, dim, name, cut.expert_ranks > 1))
 
 
 def reduce_from_tp(tensor: Tensor, world: World, name: str) -> Tensor:
@@ -75,7 +81,7 @@ class _GatherFromTP(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return take_slice(gradient, *ctx.how), None, None, None, None
+        return slice_of_gradient(gradient, *ctx.how), None, None, None, None
 
 
 class _ScatterToTP(torch.autograd.Function):
@@ -83,9 +89,14 @@ class _ScatterToTP(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str
+        ctx: Any, tensor: Tensor, world: World, cut: TensorCut, dim: int, name: str, sums: bool
     ) -> Tensor:
         ctx.how = world, cut, dim, name
+        if sums:
+            own = tensor.clone(memory_format=torch.contiguous_format)
+            tensor = world.all_reduce(
+                own, "expert", Routing(f"summing the gradient of {name}")
+            ).wait()
 
         def take(at: MeshCoord, whole: Tensor) -> Tensor:
             spans = cut.spans[cut.slice_of(at)]
@@ -96,7 +107,7 @@ class _ScatterToTP(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return join_slices(gradient, *ctx.how), None, None, None, None
+        return join_slices(gradient, *ctx.how), None, None, None, None, None
 
 
 class _ReduceFromTP(torch.autograd.Function):

@@ -15,8 +15,10 @@ from shardtrain import _torch
 from shardtrain.parallel.data.group import ParamGroup, slot_of
 from shardtrain.parallel.data.scheduler import UnshardScheduler, scheduler_of
 from shardtrain.parallel.data.unsharded import UnshardedParams
+from shardtrain.tensor.node_hooks import is_hooked
+from shardtrain.tensor.refusals import refuse_own_gradient
 from shardtrain.tensor.sharded import Sharded
-from shardtrain.tensor.slices import join_slices, take_slice
+from shardtrain.tensor.slices import join_slices, slice_of_gradient
 
 
 def record(group: ParamGroup, slices: list[Tensor]) -> UnshardedParams:
@@ -87,12 +89,11 @@ class _Gather(torch.autograd.Function):
                 continue
             parameter = group.tensors[number]
             with _torch.without_subclass_handlers():
-                hooked = parameter.has_hooks and (
-                    parameter.node_is_watched or parameter._backward_hooks
-                )
                 trainable = parameter.requires_grad
-            if hooked or not accumulating:
+            if is_hooked(parameter) or not accumulating:
                 shard = parameter.shard
+                if shard.layout.expert_ranks > 1:
+                    refuse_own_gradient(shard.name)
                 if (cut := shard.layout.cut) is not None:
                     gradient = join_slices(
                         gradient, world, cut, cut.dim, f"the gradient of {shard.name}"
@@ -116,7 +117,7 @@ def _collect(parameter: Sharded) -> None:
         gradient = gradient[...]
     shard = parameter.shard
     if (cut := shard.layout.cut) is not None:
-        gradient = take_slice(gradient.to_dense(), shard.world, cut, cut.dim, shard.name)
+        gradient = slice_of_gradient(gradient.to_dense(), shard.world, cut, cut.dim, shard.name)
     group, number = slot_of(shard) or (ParamGroup(shard.name, [parameter], lone=True), 0)
     scheduler = scheduler_of(shard)
     scheduler.open_backward()

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardtrain.comm.world import World
 from shardtrain.parallel.tensor.region import TPRegion
 from shardtrain.plan.mesh import MeshCoord
-from shardtrain.plan.plan import ParameterPlan
+from shardtrain.plan.plan import EXPERT_STYLE, ParameterPlan
 from shardtrain.tensor.activation import plain
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sequence.shard import SequenceShard
@@ -48,6 +48,7 @@ def _is_cut(weight: object) -> bool:
         type(weight) is Sharded
         and weight.shard.layout.cut is not None
         and weight.shard.plan is not None
+        and weight.shard.plan.style != EXPERT_STYLE
     )
 
 

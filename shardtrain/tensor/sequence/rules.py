@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain import trees
+from shardtrain.plan.plan import EXPERT_STYLE
 from shardtrain.tensor import shapes
 from shardtrain.tensor.activation import Activation, stand_in
 from shardtrain.tensor.sequence.shard import Rule, SequenceShard
@@ -132,7 +133,7 @@ def _takes_shards(weight: Tensor, func: Function, split: Split) -> bool:
     if plan is None or func not in (F.linear, torch.addmm):
         return False
     return (plan.is_head and func is F.linear) or (
-        split.axis == "tensor" and plan.layout.cut is not None
+        split.axis == "tensor" and plan.layout.cut is not None and plan.style != EXPERT_STYLE
     )
 
 

@@ -1,0 +1,1 @@
+"""Expert parallelism: experts stay on their ranks, and tokens travel to them."""
