@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from shardtrain.plan import summary
+from shardtrain.plan.copies import copies_of_note
 from shardtrain.plan.plan import Plan
 
 console = Console(markup=False, emoji=False, highlight=False)
@@ -32,6 +33,8 @@ def show_plan(plan: Plan) -> None:
     say(f"Bytes of weights per rank, of {filesize.decimal(whole)} in all:")
     for ranks, held in _rank_groups(summary.bytes_per_rank(plan)):
         say(f"  {ranks}: {filesize.decimal(held)} ({held / max(whole, 1):.1%})")
+    for note in copies_of_note(plan):
+        say(note)
     say()
 
 

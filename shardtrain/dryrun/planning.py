@@ -18,6 +18,7 @@ from shardtrain.engine.optimizers import elementwise_classes
 from shardtrain.init import deferred_init
 from shardtrain.plan import schedule, summary
 from shardtrain.plan.build import make_plan
+from shardtrain.plan.copies import copies_of_note
 from shardtrain.plan.plan import Plan
 from shardtrain.plan.stages import TooFewBlocks
 from shardtrain.strategy import packages
@@ -98,6 +99,7 @@ def with_enough_blocks(job: TrainerJob, stage: Stage) -> TrainerJob:
 def describe(plan: Plan, stage: Stage) -> None:
     sizes = {p.name: prod(p.layout.shape) for p in plan.parameters}
     held = {p.name: sizes[p.name] * p.dtype.itemsize for p in plan.parameters}
+    stage.notes += copies_of_note(plan)
     stage.facts |= {
         "mesh": plan.mesh.to_dict(),
         "parameters": sum(sizes.values()),

@@ -146,7 +146,7 @@ class _Canvas:
         yield Text()
 
     def capacity(self, facts: Facts) -> Iterator[RenderableType]:
-        parts = facts.get("peak_parts") or facts["state_bytes"]
+        parts = facts.get("peak_parts") or facts.get("card_state_bytes") or facts["state_bytes"]
         total, usable = sum(parts.values()), facts["usable_bytes"]
         whole = max(total, usable or 0)
         rows = [
@@ -160,6 +160,12 @@ class _Canvas:
             rows.append((held_back, self.bar(usable, whole, "blue"), size(usable)))
         titles = [f"rank {facts['rank']}, {facts['device']}", "memory at the peak", ""]
         yield self.table(titles, rows, right=[2])
+        if on_host := facts.get("host_peak_parts"):
+            most = facts["host_peak_bytes"]
+            sizes = {**on_host, name: most}.items()
+            rows = [(k.replace("_", " "), self.bar(n, most, "cyan"), size(n)) for k, n in sizes]
+            yield Text()
+            yield self.table(["each rank's host", "memory at its peak", ""], rows, right=[2])
         if found := facts.get("collectives"):
             yield Text()
             calls = [(c["kind"], c["axis"], f"{c['calls']:,}", size(c["bytes"])) for c in found]

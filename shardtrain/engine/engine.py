@@ -1,5 +1,6 @@
 """One engine for each sharded model. The Trainer's and Fabric's strategies are adapters over it."""
 
+import warnings
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -26,6 +27,7 @@ from shardtrain.parallel.data.owner import DataParallel
 from shardtrain.parallel.data.scheduler import UnshardScheduler
 from shardtrain.parallel.data.units import Unit, detach_units
 from shardtrain.parallel.data.window import Window
+from shardtrain.plan.copies import copies_of_note
 from shardtrain.plan.plan import ROOT, Plan, UnitPlan
 from shardtrain.plan.summary import fingerprint
 from shardtrain.tensor import write_check
@@ -36,6 +38,7 @@ from shardtrain.trees import Tree
 
 T = TypeVar("T")
 _ATTRIBUTE = "_shardtrain_engine"
+_WORTH_A_WARNING = 2**28  # bytes of copied weights
 
 
 def shard_model(module: nn.Module, plan: Plan, world: World) -> "Engine":
@@ -78,12 +81,20 @@ class Engine:
         self._accumulating = self._in_window = self._buffers_may_differ = False
         self._around_forward: Callable[[], AbstractContextManager[None]] = nullcontext
         self._apply(module)
+        if world.mesh.rank(world.coords[0]) == 0:
+            for note in copies_of_note(plan, _WORTH_A_WARNING):
+                warnings.warn(f"sharding: {note}", stacklevel=2)
 
     def _apply(self, module: nn.Module) -> None:
         """All that is done to a module, in order. An axis at 1 is not even imported."""
         plan, owner = self.plan, DataParallel(self.scheduler)
         placing.pack_deferred(module, plan, self.world)
         replayed = replayable(module, self.world)
+        self._offload = None
+        if plan.options.offload != "none":
+            from shardtrain.engine.offload import Offload
+
+            self._offload = Offload(plan.options, self.world, self.scheduler)
         # Unit by unit, so that no rank ever holds the whole model.
         units = [self._shard_unit(module, unit, owner, replayed) for unit in plan.units]
         self._root, *self._inner = filter(None, units)
@@ -106,8 +117,12 @@ class Engine:
         for name in plan.compiled:
             Compiled(module.get_submodule(name))
         for name in plan.checkpointed:  # around compiled code, so that a recompute runs it too
-            selective = plan.options.selective_checkpointing
-            Checkpointed(module.get_submodule(name), self.world.device, selective=selective)
+            Checkpointed(
+                module.get_submodule(name),
+                self.world.device,
+                selective=plan.options.selective_checkpointing,
+                inputs=self._offload.inputs if self._offload else None,
+            )
         for name in plan.split_blocks:  # around that, so that a rank saves only its own positions
             from shardtrain.engine.positions import SplitPositions
 
@@ -137,6 +152,8 @@ class Engine:
         for parameter in plan.parameters:
             replay = parameter.name in replayed
             placed, node = place_parameter(module, parameter, owner, replay=replay)
+            if self._offload is not None:
+                self._offload.place(placed)
             self._parameters.append(placed)
             self._hooked_nodes += [node] if node else []
         stage = self.world.coords[0].pipeline

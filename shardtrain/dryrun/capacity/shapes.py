@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.dryrun.operators import Args, Kwargs, Op
+from shardtrain.dryrun.operators import Args, Kwargs, Op, aten
 from shardtrain.trees import Tree, mapped
 
 _MAPPED_FROM = 2**28  # bytes; an allocator may refuse more than the machine has
@@ -61,8 +61,17 @@ class ShapeCache:
         if key not in self._answers:
             with _torch.without_dispatch_modes(), self._fake_mode:
                 args, kwargs = mapped((args, kwargs), Tensor, _fake)
-                self._answers[key] = mapped(func(*args, **kwargs), Tensor, _dense_form)
+                self._answers[key] = mapped(_result(func, args, kwargs), Tensor, _dense_form)
         return self._answers[key]
+
+
+def _result(func: Op, args: Args, kwargs: Kwargs) -> Tree:
+    if func is aten._grouped_mm.default and args[0].dtype == args[1].dtype != torch.bfloat16:
+        # Its kernels take every float, and its fake one only bfloat16, with stricter strides.
+        left, right = args[:2]
+        groups = {(2, 2): args[2:3], (3, 3): [left]}.get((left.ndim, right.ndim), ())
+        return left.new_empty(*map(len, groups), left.shape[-2], right.shape[-1])
+    return func(*args, **kwargs)
 
 
 def _fake(tensor: Tensor) -> Tensor:

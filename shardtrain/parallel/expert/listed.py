@@ -93,7 +93,7 @@ class ListedExperts(Experts):
     def _unfit(self, fault: str) -> ShardingError:
         return ShardingError(
             f"sharding.rules.{self.plan.rule}: an expert of {self.plan.name} {fault}. Each takes"
-            " one tensor, leaves it unchanged and returns another, with the same types on all ranks."
+            " one tensor, leaves it unchanged and returns another, in one type on all ranks."
             " Change the experts, or remove the rule."
         )
 

@@ -30,15 +30,22 @@ def count_traffic(
     plan: ExpertsPlan, at: MeshCoord, ids: Tensor
 ) -> Generator[Exchange, Tensor, Traffic]:
     """The one place where the host waits for the device."""
-    spans, (_, own) = reachable(plan, at), plan.span_of(at)
-    choices = ids.flatten()
+    spans, (_, own), choices = reachable(plan, at), plan.span_of(at), ids.flatten()
+    # transformers marks a choice that is no expert with their number.
     counts = choices.new_zeros(plan.count + 1).scatter_add_(0, choices, torch.ones_like(choices))
-    sent = torch.cat([counts.narrow(0, *span) for span in spans])
-    lengths = [length for _, length in spans]
-    tag = Routing(f"counting the tokens for {plan.name}")
-    received = yield Exchange(sent, "expert", tag, lengths, [own] * len(spans))
-    numbers = iter(torch.cat([sent, received]).tolist())
+    numbers = iter((yield from exchange_counts(plan, at, counts)).tolist())
     return Traffic(
-        [sum(next(numbers) for _ in range(length)) for length in lengths],
+        [sum(next(numbers) for _ in range(length)) for _, length in spans],
         [[next(numbers) for _ in range(own)] for _ in spans],
     )
+
+
+def exchange_counts(
+    plan: ExpertsPlan, at: MeshCoord, counts: Tensor
+) -> Generator[Exchange, Tensor, Tensor]:
+    """The counts that this rank has sent, and then those that it has received."""
+    spans, (_, own) = reachable(plan, at), plan.span_of(at)
+    sent = torch.cat([counts.narrow(0, *span) for span in spans])
+    tag = Routing(f"counting the tokens for {plan.name}")
+    received = yield Exchange(sent, "expert", tag, [n for _, n in spans], [own] * len(spans))
+    return torch.cat([sent, received])
