@@ -4,9 +4,7 @@ Each method starts its calls and returns them, with a function that gives the re
 have been waited for. `sizes` are the members' lengths, or None if those are equal.
 """
 
-import threading
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -105,30 +103,6 @@ class Pairwise(Native):
         theirs, other = torch.empty_like(tensor), 1 - group.rank()
         work = _exchange(group, tensor.view(-1), other, theirs.view(-1), other)
         return [work], lambda: COMBINE[op](tensor, theirs, out=tensor)
-
-
-class Polled:
-    """A send or receive on Gloo, whose own wait with a timeout would close the connection."""
-
-    def __init__(self, work: dist.Work) -> None:
-        self._failure: RuntimeError | None = None
-        self._thread = threading.Thread(target=self._wait, args=(work,), daemon=True)
-        self._thread.start()
-
-    def _wait(self, work: dist.Work) -> None:
-        try:
-            work.wait()
-        except RuntimeError as error:
-            self._failure = error
-
-    def is_completed(self) -> bool:
-        return not self._thread.is_alive()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._thread.join(timeout.total_seconds() if timeout else None)
-        if self._failure is not None:
-            raise self._failure
-        return self.is_completed()
 
 
 def _parts(group: dist.ProcessGroup, whole: Tensor, sizes: Sizes) -> tuple[Tensor, ...]:

@@ -4,12 +4,10 @@ import atexit
 import ctypes
 import math
 import pickle
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from itertools import chain, pairwise
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -18,10 +16,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
-from shardtrain.comm import diagnosis, gloo_workers
-from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise, Polled
+from shardtrain.comm import gloo_workers
+from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
+from shardtrain.comm.polled import Polled
+from shardtrain.comm.stage_links import StageLinks
 from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import HOST_EXCHANGE, Counts, Member, Objects, Op, Pending, Sizes, World
 from shardtrain.errors import ShardingError
@@ -103,12 +103,9 @@ class RealWorld(World):
             if axis in self._groups and not self._on_gloo
         }
         self._connected: set[dist.ProcessGroup] = set()
-        self._to_stages: dict[tuple[int, int], dist.ProcessGroup] = {}  # by direction and neighbour
-        self._is_ring = False
-        self._unpaired: Counter[Hashable] = Counter()  # sends less receives, by link
-        for parity in range(0 if self._fake else min(2, mesh.pipeline - 1)):
-            pipes = (list(pairwise(pipe))[parity::2] for pipe in mesh.groups("pipeline"))
-            self._link_stages(tuple(chain.from_iterable(pipes)))
+        self._links: StageLinks | None = None
+        if mesh.pipeline > 1 and not self._fake:
+            self._links = StageLinks(mesh, device, timeout + GROUP_MARGIN, on_gloo=self._on_gloo)
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -127,26 +124,10 @@ class RealWorld(World):
             )
         return self._made[key]
 
-    def _link_stages(self, pairs: tuple[tuple[int, int], ...]) -> None:
-        """NCCL runs a group's sends and receives in order, and a send ends only when it is
-        received. So each direction from one stage to the next has its own group."""
-        later = {rank for _, rank in pairs}
-        for direction in (1, -1):
-            group, _ = dist.new_subgroups_by_enumeration(
-                list(map(sorted, pairs)), timeout=self._timeout + GROUP_MARGIN
-            )
-            if group is not None:
-                neighbour = -1 if self.rank in later else 1
-                self._to_stages[direction, neighbour] = self._made[pairs, direction] = group
-                diagnosis.pairwise_groups.add(group.group_name)
-                if not self._on_gloo:  # making a communicator stops the host until both are there
-                    dist.broadcast(torch.zeros(1, device=self.device), group=group, group_src=0)
-
     @override
     def close_ring_of_stages(self) -> None:
-        if not (self._is_ring or self._fake):
-            self._is_ring = True
-            self._link_stages(tuple((pipe[-1], pipe[0]) for pipe in self.mesh.groups("pipeline")))
+        if self._links is not None:
+            self._links.close_ring()
 
     @property
     @override
@@ -161,16 +142,18 @@ class RealWorld(World):
     @override
     def abandon(self, error: BaseException) -> None:
         if self._hosts is not None:
-            self._hosts.abandon(error, self._unpaired)
+            self._hosts.abandon(error, self._links.unpaired if self._links else {})
 
     def close(self) -> None:
         if self._hosts is not None:
             self._hosts.links.close()
         if self.failed:
             # Never freed: a group's destructor waits for collectives that will not finish.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self._made.values())))
+            groups = [*self._made.values(), *(self._links.groups if self._links else ())]
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(groups))
         self._made, self._groups, self._reducers, self._connected = {}, {}, {}, set()
-        self._to_stages = {}
+        if self._links is not None:
+            self._links.close()
 
     @property
     @override
@@ -367,33 +350,27 @@ class RealWorld(World):
             for call, tensor, peer in calls
             if peer is not None
         ]
-        return self._in_pairs(batch, into)
+        works = dist.batch_isend_irecv(batch) if batch and not self._fake else []
+        return self._in_pairs(works, into)
 
     @override
     def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:
         self._count("send", "pipeline", tensor.nbytes)
-        return self._with_neighbour(dist.isend, tensor, (direction, direction))
+        return self._with_neighbour(tensor, direction, sends=True)
 
     @override
     def receive_from_stage(self, into: Tensor, direction: int) -> Pending[Tensor]:
-        return self._with_neighbour(dist.irecv, into, (direction, -direction))
+        return self._with_neighbour(into, direction, sends=False)
 
-    def _with_neighbour(
-        self, call: Callable[..., Any], tensor: Tensor, link: tuple[int, int]
-    ) -> Pending[Tensor]:
-        if self._fake or not tensor.numel():
+    def _with_neighbour(self, tensor: Tensor, direction: int, *, sends: bool) -> Pending[Tensor]:
+        if self._links is None or not tensor.numel():
             return Pending.done(tensor)
         if self._on_gloo and tensor.is_cuda:  # which sends only from the host's memory
-            on_host = self._with_neighbour(call, tensor.cpu(), link)
-            return on_host.then(tensor.copy_ if call is dist.irecv else lambda _: tensor)
-        group, sends = self._to_stages[link], call is dist.isend
-        sender = self.rank if sends else dist.get_global_rank(group, 1 - group.rank())
-        self._unpaired["link", link[0], sender] += 1 if sends else -1
-        operation = dist.P2POp(call, _bytes(tensor), group=group, group_peer=1 - group.rank())
-        return self._in_pairs([operation], tensor)
+            on_host = self._with_neighbour(tensor.cpu(), direction, sends=sends)
+            return on_host.then((lambda _: tensor) if sends else tensor.copy_)
+        return self._in_pairs(self._links.start(_bytes(tensor), direction, sends=sends), tensor)
 
-    def _in_pairs(self, batch: list[dist.P2POp], into: Tensor) -> Pending[Tensor]:
-        works = dist.batch_isend_irecv(batch) if batch and not self._fake else []
+    def _in_pairs(self, works: list[dist.Work], into: Tensor) -> Pending[Tensor]:
         return self._pending(list(map(Polled, works)) if self._on_gloo else works, lambda: into)
 
 
