@@ -192,7 +192,8 @@ def test_the_report_draws_the_schedule():
 
 
 def deep_llama():
-    net = models.llama(hidden_size=192, intermediate_size=512, head_dim=16, num_hidden_layers=4)
+    """Wide enough that the last backward puts off the weights' gradients."""
+    net = models.llama(hidden_size=192, intermediate_size=704, head_dim=16, num_hidden_layers=4)
     return Task(net, lambda net, ids: net(ids, labels=ids, use_cache=False).loss, measuring.adamw)
 
 

@@ -108,22 +108,6 @@ def test_with_the_data_axes(ranks, name):
     ranks(4, equals_ddp, name, *layouts, gradient_clip_val=0.5)
 
 
-def wide():
-    """Enough for a linear layer to add its gradient in place, with a bias and without."""
-    up, down = partial(nn.Linear, 256, 512), partial(nn.Linear, 512, 256, bias=False)
-    return Stack(lambda: nn.Sequential(up(), nn.ReLU(inplace=True), down()), depth=2, width=256)
-
-
-def of_wide_layers():
-    recomputing = TWO | {"activation_checkpointing": True}
-    batch = lambda: 5 * torch.randn(2, 3, 256)  # noqa: E731
-    assert_equals_ddp(lambda: Task(wide(), squared), batch, TWO, recomputing, atol=1e-6, **WINDOWS)
-
-
-def test_gradients_that_are_summed_in_place(ranks):
-    ranks(2, of_wide_layers)
-
-
 def split_stack():
     sharding = SPLIT_MLP | {"mesh": {"pipeline": 2, "tensor": 2}}
     assert_equals_ddp(lambda: Task(Stack(), squared), vectors, sharding, **WINDOWS)

@@ -11,28 +11,51 @@ from shardtrain import _torch
 _WORTH_FUSING = 2**17  # elements of a weight; below, the Python costs more than the sum
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_worth_it = weight.ndim == 2 and weight.is_leaf and weight.numel() >= _WORTH_FUSING
-    if not (is_worth_it and weight.requires_grad and torch.is_grad_enabled() and _is_usual(input)):
-        return F.linear(input, weight, bias)
-    if weight.is_complex() or (bias is not None and bias.shape != weight.shape[:1]):
-        return F.linear(input, weight, bias)
-    rows = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias)
-    return cast(Tensor, rows).view(*input.shape[:-1], len(weight))
+class FusedLinear:
+    """Owns the products that a backward has put off, so that its input's gradient is ready sooner.
+
+    They keep copies of both factors, since a user's backward may overwrite what it is given.
+    """
+
+    def __init__(self) -> None:
+        self.puts_off = False
+        self.waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # weight, gradient and input
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        is_worth_it = weight.numel() >= _WORTH_FUSING and weight.ndim == 2 and weight.is_leaf
+        if not (is_worth_it and weight.requires_grad and _is_usual(input)):
+            return F.linear(input, weight, bias)
+        if weight.is_complex() or (bias is not None and bias.shape != weight.shape[:1]):
+            return F.linear(input, weight, bias)
+        *leading, width = input.shape
+        rows = _Linear.apply(input.reshape(-1, width), weight, bias, self)
+        return cast(Tensor, rows).view(*leading, weight.shape[0])
+
+    def catch_up(self) -> None:
+        while self.waiting:
+            weight, gradient, rows = self.waiting.pop()
+            with torch.no_grad():
+                cast(Tensor, weight.grad).addmm_(gradient.t(), rows)
 
 
 def _is_usual(input: Tensor) -> bool:
     is_dense = _torch.is_plain(input) and input.layout == torch.strided and not input.is_nested
-    return is_dense and input.ndim > 0 and input.numel() > 0 and not _torch.is_transforming()
+    is_recorded = torch.is_grad_enabled() and not _torch.is_transforming()
+    return is_dense and is_recorded and input.ndim > 0 and input.numel() > 0
 
 
 class _Linear(torch.autograd.Function):
     """Forward: `F.linear` of rows. Backward: spares the weight's gradient a tensor of its own."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, owner: FusedLinear
+    ) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.leaf = weight  # under saved-tensor hooks, what is saved comes back as another tensor
+        # To keep its factors would undo what a recompute saves.
+        is_recomputed = _torch.saved_tensor_hooks_in_force() or _torch.in_backward()
+        ctx.owner = None if is_recomputed else owner
         return F.linear(rows, weight, bias)
 
     @staticmethod
@@ -42,6 +65,9 @@ class _Linear(torch.autograd.Function):
         for_rows = gradient.mm(weight) if ctx.needs_input_grad[0] else None
         for_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         if total is None or torch.is_grad_enabled() or not _torch.accumulates_everywhere():
-            return for_rows, gradient.t().mm(rows), for_bias
-        total.addmm_(gradient.t(), rows)
-        return for_rows, None, for_bias
+            return for_rows, gradient.t().mm(rows), for_bias, None
+        if ctx.owner is not None and ctx.owner.puts_off:
+            ctx.owner.waiting.append((ctx.leaf, gradient.clone(), rows.clone()))
+        else:
+            total.addmm_(gradient.t(), rows)
+        return for_rows, None, for_bias, None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.parallel.data import fused_linear, gather
+from shardtrain.parallel.data import gather
 from shardtrain.parallel.data.autograd import collect_gradients_of
 from shardtrain.parallel.data.group import GroupSlot
 from shardtrain.parallel.data.reading import Read
@@ -39,7 +39,7 @@ class DataParallel:
     ) -> Any:
         sums = self.scheduler.reducer.sums
         if sums is not None and (plain := sums.substituted(func, args, kwargs, sliced=sliced)):
-            return (fused_linear.linear if func is F.linear else func)(*plain[0], **plain[1])
+            return (sums.linear if func is F.linear else func)(*plain[0], **plain[1])
         return gather.call_gathered(func, args, kwargs, sliced=sliced, may_round=may_round)
 
     def is_inside_unit(self, slot: Slot) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.fused_linear import FusedLinear
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.plan.layout import Flat, Replicated
 from shardtrain.tensor import loans
@@ -40,6 +41,7 @@ class GradientSums:
     def __init__(self, groups: Sequence[ParamGroup], device: torch.device) -> None:
         self.groups, self._device = groups, device.type
         self.is_on = False  # the same for a forward and its backward, which may recompute it
+        self.linear = FusedLinear()
         self._leaves: dict[int, _Leaf] = {}
 
     def prepare(self) -> None:
@@ -69,13 +71,15 @@ class GradientSums:
             return None  # each micro-batch in flight would keep a rounded copy of the weights
         if kwargs and ("out" in kwargs or kwargs.get("max_norm") or kwargs.get("sparse")):
             return None
-        found = [*args, *kwargs.values()]
+        found = [*args, *kwargs.values()] if kwargs else list(args)
         for n, value in enumerate(found):
             if type(value) is Sharded:
                 if (tensor := self._leaf_for(value, sliced)) is None:
                     return None
                 found[n] = tensor
-        return found[: len(args)], kwargs and dict(zip(kwargs, found[len(args) :], strict=True))
+        if not kwargs:
+            return found, kwargs
+        return found[: len(args)], dict(zip(kwargs, found[len(args) :], strict=True))
 
     def _leaf_for(self, parameter: Sharded, sliced: bool) -> Tensor | None:
         shard, leaf = parameter.shard, self._leaves.get(id(parameter))
@@ -89,6 +93,7 @@ class GradientSums:
 
     def take(self, group: ParamGroup) -> Iterator[tuple[int, Tensor]]:
         """The sums so far, by their parameters' numbers in the group."""
+        self.linear.catch_up()
         for number, parameter in enumerate(group.tensors):
             leaf = self._leaves.get(id(parameter))
             if leaf is not None and (gradient := leaf.tensor.grad) is not None:

@@ -23,6 +23,7 @@ class Window:
         is_watched = any(p.hooks_after_reduce for group in groups for p in group.tensors)
         self._defers = options.defer_reduce or (is_whole and not is_watched)
         self._has_peers = world.mesh.size("gradient") > 1
+        self._is_waited_for = world.coords[0].pipeline > 0
         self._pinned = groups if is_whole or not options.reshard_after_forward else ()
         for group in self._pinned:
             scheduler.pin(group)
@@ -32,7 +33,8 @@ class Window:
     @contextmanager
     def micro_batch(self, *, is_first: bool, is_last: bool, backward: bool) -> Iterator[None]:
         """The first of a run shows whose gradients are looked at. The last of a window reduces
-        each unit behind the next one's backward."""
+        each unit behind the next one's backward. With nothing to reduce, it leaves its weights'
+        gradients until the stage before has its own, since this one would then be idle."""
         reducer, sums, deferred = self._reducer, self._reducer.sums, self._reducer.defer
         reducer.defer = self._defers and not (is_last and self._has_peers)
         was_on = reducer.is_summing
@@ -41,14 +43,17 @@ class Window:
             if sums.is_on:
                 sums.prepare()
                 reducer.has_deferred |= backward
+                sums.linear.puts_off = backward and is_last and self._is_waited_for
             elif not backward:
                 self._scheduler.forget_recordings()
         try:
             yield
+            if sums is not None:
+                sums.linear.catch_up()
         finally:
             reducer.defer = deferred
             if sums is not None:
-                sums.is_on = was_on
+                sums.is_on, sums.linear.puts_off = was_on, False
 
     def complete_gradients(self) -> None:
         if self._reducer.has_deferred:
