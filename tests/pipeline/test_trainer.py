@@ -238,6 +238,11 @@ def in_bf16():
     assert_equals_ddp(make, vectors, *layouts, precision="bf16-mixed", atol=1e-4, **WINDOWS)
 
 
+def in_true_half_precision():
+    make = partial(Stepping, squared)
+    assert_equals_ddp(make, vectors, TWO, precision="16-true", atol=1e-3, **WINDOWS)
+
+
 def with_a_loss_scaler():
     """The first scale overflows, so that every stage must skip a step."""
 
@@ -256,7 +261,7 @@ def with_a_loss_scaler():
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("job", [in_bf16, with_a_loss_scaler])
+@pytest.mark.parametrize("job", [in_bf16, in_true_half_precision, with_a_loss_scaler])
 def test_mixed_precision(ranks, job):
     ranks(2, job)
 

@@ -6,6 +6,7 @@ It is not, if the step reads something that a block has left behind on its own s
 import warnings
 import zlib
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
@@ -21,12 +22,21 @@ _CAUSE = (
     "A block may have left something in an attribute, or with a pre-hook or a backward hook, which"
     " only its own stage sees. Return that from the block, or keep it in a buffer."
 )
+_MOST_WAITING = 2**15  # elements
 
 
 @lru_cache(maxsize=4096)
 def _digest(constants: Hashable) -> int:
     """Python's own hash of a string or a type differs between processes."""
     return zlib.crc32(repr(constants).encode())
+
+
+@dataclass(slots=True)
+class _Waiting:
+    """Copies of small tensors of one type. A fingerprint of all costs no more than one of each."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    elements: int = 0
 
 
 class Agreement:
@@ -36,19 +46,31 @@ class Agreement:
         self._world = world
         self._constants: dict[str, int] = {}
         self._prints: dict[str, Tensor] = {}
+        self._waiting: dict[tuple[str, torch.dtype, torch.device], _Waiting] = {}
         self._only_logged: set[str] = set()
 
     def note(self, what: str, constants: Hashable, tensors: Iterable[Tensor]) -> None:
         self._constants[what] = hash((self._constants.get(what, 0), _digest(constants)))
         for tensor in tensors:
-            with torch.no_grad(), _torch.without_function_handlers():
-                if (
-                    tensor.numel()
-                    and tensor.layout == torch.strided
-                    and not isinstance(tensor, Activation)
-                ):
-                    total = self._prints.get(what, 0)
-                    self._prints[what] = self._world.each(_add, total, tensor, self._world.device)
+            with _torch.without_function_handlers():
+                is_dense = tensor.layout == torch.strided and not isinstance(tensor, Activation)
+                if is_dense and tensor.numel():
+                    self._note_tensor(what, tensor.detach())
+
+    def _note_tensor(self, what: str, tensor: Tensor) -> None:
+        if tensor.numel() >= _MOST_WAITING:
+            self._add_print(what, [tensor])
+            return
+        key = what, tensor.dtype, tensor.device
+        waiting = self._waiting.get(key) or self._waiting.setdefault(key, _Waiting())
+        waiting.tensors.append(tensor.clone())
+        waiting.elements += tensor.numel()
+        if waiting.elements >= _MOST_WAITING:
+            self._add_print(what, self._waiting.pop(key).tensors)
+
+    def _add_print(self, what: str, tensors: list[Tensor]) -> None:
+        total = self._prints.get(what, 0)
+        self._prints[what] = self._world.each(_add, total, tensors, self._world.device)
 
     def note_logged(self, name: str, value: Tensor) -> None:
         """It may well differ, as a time does, so that is no error."""
@@ -56,6 +78,9 @@ class Agreement:
         self.note(what, None, [value])
 
     def check(self) -> None:
+        with _torch.without_function_handlers():
+            for (what, *_), waiting in self._waiting.items():
+                self._add_print(what, waiting.tensors)
         world, prints = self._world, list(self._prints.values())
         numbers = world.each(lambda at, own: torch.stack(own).tolist() if own else [], prints)
         own = self._constants, list(self._prints), numbers, self._only_logged
@@ -76,13 +101,14 @@ class Agreement:
         self.forget()
 
     def forget(self) -> None:
-        self._constants, self._prints, self._only_logged = {}, {}, set()
+        self._constants, self._prints, self._waiting, self._only_logged = {}, {}, {}, set()
 
 
-def _add(at: object, total: Tensor | int, tensor: Tensor, device: torch.device) -> Tensor:
-    # A mask's minus infinity would drown all else.
-    tame = tensor.clamp(-1e9, 1e9) if tensor.is_floating_point() else tensor
-    return total + write_check.fingerprint(at, tame, device)
+def _add(at: object, total: Tensor | int, tensors: list[Tensor], device: torch.device) -> Tensor:
+    tensor = torch.cat([one.reshape(-1) for one in tensors]) if tensors[1:] else tensors[0]
+    if tensor.is_floating_point():  # a mask's minus infinity would drown all else
+        tensor = (tensor.float() if tensor.dtype == torch.float16 else tensor).clamp(-1e9, 1e9)
+    return total + write_check.fingerprint(at, tensor, device)
 
 
 def _differing(one: dict[str, list[float]], other: dict[str, list[float]]) -> list[str]:

@@ -1,6 +1,7 @@
 """Objects in which a block leaves something, as a key-value cache."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -50,11 +51,18 @@ class Held(NamedTuple):
 
 def contents(objects: Iterable[object], modules: Iterable[nn.Module] = ()) -> list[Held]:
     """The objects' tensors at any depth, and those in the modules' attributes."""
+    return _search(objects, modules)[0]
+
+
+def _search(
+    objects: Iterable[object], modules: Iterable[nn.Module]
+) -> tuple[list[Held], list[Any]]:
+    """With all that it has looked into."""
     found: list[Held] = []
     pending: list[tuple[object, Any]] = [(value, value) for value in objects]
     for module, value in _attributes(modules):
         pending.append((module if isinstance(value, Tensor) else value, value))
-    seen: set[int] = set()
+    seen: dict[int, object] = {}
     with _torch.without_function_handlers():
         while pending:
             owner, value = pending.pop()
@@ -62,9 +70,53 @@ def contents(objects: Iterable[object], modules: Iterable[nn.Module] = ()) -> li
                 if not isinstance(value, Sharded):
                     found.append(Held(owner, value, _torch.version_of(value)))
             elif id(value) not in seen:
-                seen.add(id(value))
+                seen[id(value)] = value
                 pending += [(owner, part) for part in _parts(value) if type(part) not in ATOMS]
-    return found
+    return found, list(seen.values())
+
+
+class Attributes:
+    """Owns the finding that some modules' attributes hold no tensor, as most do not.
+
+    It stands while every place that was searched holds the very same objects.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        self._have_tensors = False
+        self._objects: list[object] = [*modules]
+        self._containers: list[Iterable[object]] = []
+        self._held: list[object] = []
+
+    def contents(self, objects: Sequence[object]) -> list[Held]:
+        """As the function of this name."""
+        if not (self._have_tensors or are_same(self._now(), self._held)):
+            self._search()
+        if self._have_tensors:
+            return contents(objects, self._modules)
+        return contents(objects) if objects else []
+
+    def _search(self) -> None:
+        found, places = _search((), self._modules)
+        self._have_tensors, places = bool(found), [] if found else places
+        self._objects = [
+            *self._modules,
+            *(p for p in places if is_stateful(p) or isinstance(p, nn.Module)),
+        ]
+        self._containers = [_parts(p) for p in places if isinstance(p, dict | list)]
+        self._held = [] if found else self._now()
+
+    def _now(self) -> list[object]:
+        held: list[object] = []
+        for one in self._objects:
+            held += vars(one).values()
+        for container in self._containers:
+            held += container
+        return held
+
+
+def are_same(one: Collection[object], other: Collection[object]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -78,6 +130,8 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def changed_owners(before: list[Held], after: list[Held]) -> list[object]:
+    if not (before or after):
+        return []
     one, other = (
         {(id(h.owner), id(h.tensor), h.version): h for h in own} for own in (before, after)
     )

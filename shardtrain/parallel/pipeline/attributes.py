@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any, NamedTuple, NoReturn, TypeGuard, cast
 
 import torch
@@ -45,12 +46,14 @@ class Snapshot:
         """Of `root` it has only the attributes themselves."""
         tables = [table for module in modules for table in _torch.tables_of(module)]
         tables += [] if root is None else [vars(root)]
+        self._empty = list(filterfalse(None, tables))  # as most tables of hooks are, and stay
         labelled: list[tuple[Hashable, Table]] = [
-            (id(table), table) for table in (*tables, *_tables_in(arguments.held_by(modules)))
+            (id(table), table)
+            for table in (*filter(None, tables), *_tables_in(arguments.held_by(modules)))
         ]
         for one in given:
             labelled += [(cast(Hashable, type(one)), table) for table in _tables_in([one])]
-        self.tables: list[tuple[Hashable, Table, Table]] = [(n, t, dict(t)) for n, t in labelled]
+        self._tables: list[tuple[Hashable, Table, Table]] = [(n, t, dict(t)) for n, t in labelled]
         buffers = [buffer for module in modules for buffer in module._buffers.values()]
         held = [found.tensor for found in arguments.contents((), modules)]
         with torch.no_grad(), _torch.without_function_handlers():
@@ -66,16 +69,23 @@ class Snapshot:
 
     def changes(self) -> list[_Entry]:
         """That would lead back to it."""
+        self._note_filled()
         return [
             _Entry(label, table, key, old.get(key, _MISSING))
-            for label, table, old in self.tables
-            if (table or old) and list(map(id, table.values())) != list(map(id, old.values()))
+            for label, table, old in self._tables
+            if not arguments.are_same(table.values(), old.values())
             for key in {**old, **table}
             if table.get(key, _MISSING) is not old.get(key, _MISSING)
         ]
 
     def renew(self) -> None:
-        self.tables = [(label, table, dict(table)) for label, table, _ in self.tables]
+        self._note_filled()
+        self._tables = [(label, table, dict(table)) for label, table, _ in self._tables]
+
+    def _note_filled(self) -> None:
+        if any(self._empty):
+            self._tables += [(id(table), table, {}) for table in self._empty if table]
+            self._empty = list(filterfalse(None, self._empty))
 
 
 class Rewinder:

@@ -61,6 +61,7 @@ class Block:
         """For modules and parameters that have been replaced."""
         self._named = list(self.module.named_modules())
         self.modules = [module for _, module in self._named]
+        self._attributes = arguments.Attributes(self.modules)
         self._parameters = list(self.module.parameters())
         self._queued.begin_window()
 
@@ -84,9 +85,8 @@ class Block:
             then = self._queued.snapshot(self.modules, objects)
             run = partial(self._run_later, occasion, then, trainable)
         call = Call(f"the output of {self._name}", self.chunk, run, [], known)
-        if (
-            torch.is_grad_enabled()
-        ):  # training cannot wait for each block, and has no use for a cache
+        # Training cannot wait for each block, and has no use for a cache.
+        if torch.is_grad_enabled():
             output, fired = trace.run(call, given)
         else:
             with mirrored(_objects_in(args, kwargs), trace, self.chunk, self._name):
@@ -157,7 +157,7 @@ class Block:
                     f"{self._name} changes the output of {hook.name} in place, and in a pipeline"
                     " that module's forward hook runs only after the block. Hook another module."
                 )
-        if _portable(output) is not output:
+        if not isinstance(output, Tensor) and _portable(output) is not output:
             raise ShardingError(
                 f"{self._name} returns an object that cannot pass between pipeline stages. A block"
                 " may return tensors, numbers and None, in tuples, lists, dicts and dataclasses."
@@ -176,11 +176,11 @@ class Block:
                     " cache from call to call only under torch.no_grad()."
                 )
         objects = objects if torch.is_grad_enabled() else []
-        before = arguments.contents(objects, self.modules)
+        before = self._attributes.contents(objects)
         containers = [v for v in (*args, *kwargs.values()) if not isinstance(v, _CONSTANTS)]
         passed = list(map(id, tensors_in(containers)))
         yield
-        for value in arguments.changed_owners(before, arguments.contents(objects, self.modules)):
+        for value in arguments.changed_owners(before, self._attributes.contents(objects)):
             if arguments.is_cache(value):
                 self._caches[value] = True
                 continue

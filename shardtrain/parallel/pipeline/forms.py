@@ -2,9 +2,9 @@
 
 import logging
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -39,8 +39,10 @@ _WRITING_OPERATORS = {
     "__irshift__",
 }  # fmt: skip
 _CONSTANTS = {type(None), bool, int, float, str, torch.dtype, torch.memory_format, torch.layout}
+_WITHOUT_TENSORS = {*_CONSTANTS, slice, type(...), torch.device, torch.Size}
 _MOST_REMEMBERED = 10_000
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Form(NamedTuple):
@@ -55,14 +57,14 @@ class Form(NamedTuple):
     written: int | None = None  # it is that very tensor
 
     @staticmethod
-    def of(tensor: Tensor) -> "Form":
+    def of(tensor: Tensor, written: int | None = None) -> "Form":
         with _torch.without_function_handlers():
             records = tensor.requires_grad and torch.is_grad_enabled()
-            return Form(tuple(tensor.shape), tensor.dtype, tensor.device.type, records)
+            return Form(tuple(tensor.shape), tensor.dtype, _kind_of(tensor), records, None, written)
 
     @property
     def bare(self) -> "Form":
-        return Form(*self[:4])
+        return self if self.alias_of is None and self.written is None else Form(*self[:4])
 
 
 class Arguments:
@@ -88,7 +90,10 @@ class Arguments:
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
                 records = recording and value.requires_grad
-                parts += value.dtype, value.device.type, value.ndim, records
+                parts += value.dtype, _kind_of(value), value.ndim, records
+            elif type(value) is tuple:
+                parts.append(tuple(range(len(value))))
+                self._walk(value, parts, recording)
             elif isinstance(value, slice):
                 bounds = value.start, value.stop, value.step
                 self.is_plain &= not any(isinstance(bound, Tensor) for bound in bounds)
@@ -109,18 +114,43 @@ class Arguments:
         if all(map(operator.is_, given, self.tensors)):
             return self.args, self.kwargs
         others = iter(given)
-        tree = self.args, self.kwargs
-        return cast(
-            tuple[Args, Kwargs], trees.mapped(tree, Tensor, lambda _: next(others), trees.records)
-        )
+        args, kwargs = mapped((self.args, self.kwargs), Tensor, lambda _: next(others))
+        return args, kwargs
+
+
+def _kind_of(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type  # which takes several times as long
+
+
+# These do what `trees` does, through records, and are quicker for what most calls pass and return.
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
-    return list(trees.leaves(tree, Tensor, trees.records))
+    return _leaves((tree,), Tensor, [])
 
 
-def forms_in(tree: Tree) -> Iterator[Form]:
-    return trees.leaves(tree, Form, trees.records)
+def forms_in(tree: Tree) -> list[Form]:
+    return _leaves((tree,), Form, [])
+
+
+def _leaves(values: Iterable[Tree], kind: type[T], found: list[T]) -> list[T]:
+    for value in values:
+        if (own := type(value)) in _WITHOUT_TENSORS:
+            continue
+        if own is tuple or own is list or own is dict:
+            _leaves(value.values() if own is dict else value, kind, found)
+        elif isinstance(value, kind):
+            found.append(value)
+        else:
+            found += trees.leaves(value, kind, trees.records)
+    return found
+
+
+def mapped(tree: Tree, kind: trees.Kind[T], change: Callable[[T], object]) -> Tree:
+    if (own := type(tree)) is tuple or own is list:
+        members = [mapped(member, kind, change) for member in tree]
+        return tree if all(map(operator.is_, members, tree)) else own(members)
+    return tree if own in _WITHOUT_TENSORS else trees.mapped(tree, kind, change, trees.records)
 
 
 def written_by(func: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -141,10 +171,10 @@ def outline(result: Tree, given: list[Tensor], written: list[int]) -> Tree:
     """With a `Form` for each tensor. The written tensors follow the result."""
 
     def form(tensor: Tensor) -> Form:
-        same = next((n for n in written if given[n] is tensor), None)
-        return Form.of(tensor)._replace(written=same)
+        same = next((n for n in written if given[n] is tensor), None) if written else None
+        return Form.of(tensor, same)
 
-    return trees.mapped((result, [given[n] for n in written]), Tensor, form, trees.records)
+    return mapped(result, Tensor, form), [form(given[n]) for n in written]
 
 
 class Modes(NamedTuple):
@@ -158,9 +188,14 @@ class Modes(NamedTuple):
 def modes(device: torch.device) -> Modes:
     casts = [
         (kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
-        for kind in dict.fromkeys(("cpu", device.type))
+        for kind in _kinds_beside(device)
     ]
     return Modes(torch.is_grad_enabled(), torch.get_default_dtype(), tuple(casts))
+
+
+@cache
+def _kinds_beside(device: torch.device) -> list[str]:
+    return list(dict.fromkeys(("cpu", device.type)))
 
 
 class Predictor:
@@ -203,9 +238,7 @@ class Predictor:
                 aliases = iter([_first_alias(tensor, given) for tensor in made])
         except Exception:  # the stage that runs it will say whether the call is wrong
             return None
-        return trees.mapped(
-            found, Form, lambda form: form._replace(alias_of=next(aliases, None)), trees.records
-        )
+        return mapped(found, Form, lambda form: form._replace(alias_of=next(aliases, None)))
 
 
 def _first_alias(tensor: Tensor, given: list[Tensor]) -> int | None:

@@ -1,6 +1,5 @@
 """What a block returns, learnt from its stage, since some cannot run on fake tensors."""
 
-from shardtrain import trees
 from shardtrain.parallel.pipeline import forms
 from shardtrain.parallel.pipeline.forms import Form, Shape
 from shardtrain.trees import Tree
@@ -27,7 +26,7 @@ class Outlines:
         def reshaped(form: Form) -> Form:
             return form if (n := next(inputs)) is None else form._replace(shape=shapes[n])
 
-        return trees.mapped(outline, Form, reshaped, trees.records)
+        return forms.mapped(outline, Form, reshaped)
 
     def add(self, shapes: Shapes, outline: Tree) -> None:
         earlier = next(iter(self._known.items()), None)
@@ -47,4 +46,4 @@ class Outlines:
 
 
 def _without_shapes(outline: Tree) -> Tree:
-    return trees.mapped(outline, Form, lambda form: form._replace(shape=()), trees.records)
+    return forms.mapped(outline, Form, lambda form: form._replace(shape=()))

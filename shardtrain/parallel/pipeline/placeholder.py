@@ -1,6 +1,7 @@
 """What a stage has in place of a tensor that another stage has computed."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, cast
 
@@ -41,7 +42,7 @@ class Placeholder(Tensor):
         postpone: Callable[..., object],
     ) -> "Placeholder":
         device = device if form.device == device.type else torch.device(form.device)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             self: Any = _torch.make_wrapper(
                 cls, form.shape, dtype=form.dtype, device=device, requires_grad=form.requires_grad
             )

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
-from shardtrain import _torch, trees
+from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline import forms, writes
 from shardtrain.parallel.pipeline.forms import Arguments, Form, tensors_in
+from shardtrain.parallel.pipeline.identity import ByIdentity
 from shardtrain.parallel.pipeline.micro_batch import MicroBatch
 from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become
 from shardtrain.parallel.pipeline.routing import Router
@@ -56,6 +56,14 @@ class _Copy(NamedTuple):
     needs: Needs
 
 
+@dataclass(slots=True)
+class _Common:
+    """A tensor that all stages have computed, as an operation last got it."""
+
+    version: int
+    copy: Cell | None = None  # for queued operations
+
+
 @dataclass
 class _Outcome:
     """Of a call on its own stage, once it has run."""
@@ -86,7 +94,7 @@ class Trace(TorchFunctionMode):
         self._learnt, self.catch_up, self._stage_of = learnt, catch_up, batch.schedule.stage_of
         self._copies: WeakKeyDictionary[Value, dict[int, _Copy]] = WeakKeyDictionary()
         self._shared = writes.SharedInputs()
-        self._common: WeakIdKeyDictionary = WeakIdKeyDictionary()  # its version, and a copy
+        self._common: ByIdentity[Tensor, _Common] = ByIdentity()
         self._transfers = count()
 
     @torch.compiler.disable
@@ -96,11 +104,11 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _FREEZING and isinstance(args[0], Sharded):  # which every stage has
             return func(*args, **kwargs)
-        given = (arguments := Arguments(args, kwargs)).tensors
+        given = tensors_in((args, kwargs))
         if (chunk := self.router.chunk_for(given)) is None:
             self._shared.note_use(given)
             return func(*args, **kwargs)
-        name = name_of(func)
+        name, arguments = name_of(func), Arguments(args, kwargs)
         if func in _GRADIENTS or (getattr(func, "__module__", "") or "").startswith(
             "torch.distributed"
         ):
@@ -110,7 +118,9 @@ class Trace(TorchFunctionMode):
                 " with self.log, or set sharding.mesh.pipeline to 1."
             )
         targets = forms.written_by(func, args, kwargs)
-        written = [n for n, tensor in enumerate(given) if any(tensor is t for t in targets)]
+        written = [
+            n for n, tensor in enumerate(given) if targets and id(tensor) in map(id, targets)
+        ]
         call = Call(f"the result of {name}", chunk, func, written)
         weights = [t.shard for t in given if isinstance(t, Sharded) and self.values.of(t) is None]
         if not any(shard.layout.cut for shard in weights):
@@ -123,7 +133,7 @@ class Trace(TorchFunctionMode):
         key = func, arguments.kind, arguments.shapes, modes, names
         call.outline = self._learnt.get(key)
         result = self.run(call, arguments)
-        if written or any(forms.forms_in(call.outline)):
+        if written or forms.forms_in(call.outline):
             self._learnt[key] = call.outline
         return result
 
@@ -168,7 +178,7 @@ class Trace(TorchFunctionMode):
             self.values.add(given[n], value)
         if call.written:
             self._copies.clear()  # of its aliases too
-        has_run, expected = outcome.outline is not None, forms.forms_in(call.outline[0])
+        has_run, expected = outcome.outline is not None, iter(forms.forms_in(call.outline[0]))
 
         def followed(found: object) -> Tensor:
             form = next(expected)
@@ -182,7 +192,7 @@ class Trace(TorchFunctionMode):
             return self.values.add(tensor, _new_value(form, call, needs, values))
 
         result = outcome.result if has_run else call.outline[0]
-        return trees.mapped(result, (Tensor, Form), followed, trees.records)
+        return forms.mapped(result, (Tensor, Form), followed)
 
     def _placeholder(
         self, form: Form, call: Call, cell: Cell, replaced: Tensor | None = None
@@ -202,9 +212,11 @@ class Trace(TorchFunctionMode):
             )
         unseen = []
         for tensor, value in zip(arguments.tensors, values, strict=True):
-            if value is None and self._common.get(tensor, [None])[0] != version_of(tensor):
-                self._common[tensor] = [version_of(tensor), None]
-                unseen.append(tensor)
+            if value is None:
+                noted, version = self._common.get(tensor), version_of(tensor)
+                if noted is None or noted.version != version:
+                    self._common[tensor] = _Common(version)
+                    unseen.append(tensor)
         constants = arguments.kind, arguments.shapes
         self.values.agreement.note(f"the inputs of {call.what}", constants, unseen)
 
@@ -245,9 +257,9 @@ class Trace(TorchFunctionMode):
             return Cell(tensor)
         if call.written:  # the tensor itself may be about to become a placeholder
             return Cell(tensor.clone())
-        noted = self._common[tensor]
-        noted[1] = noted[1] or Cell(tensor.clone())  # the step may go on to write to it
-        return cast(Cell, noted[1])
+        noted = cast(_Common, self._common.get(tensor))
+        noted.copy = noted.copy or Cell(tensor.clone())  # the step may go on to write to it
+        return noted.copy
 
     def _fetched(self, tensor: Tensor, value: Value, call: Call) -> Tensor:
         stage = self._stage_of(value.chunk)
@@ -302,4 +314,4 @@ def _new_value(form: Form, call: Call, needs: Needs, given: list[Value | None]) 
 
 
 def _bare(outline: Tree) -> Tree:
-    return trees.mapped(outline, Form, lambda form: form._replace(alias_of=None), trees.records)
+    return forms.mapped(outline, Form, lambda form: form._replace(alias_of=None))

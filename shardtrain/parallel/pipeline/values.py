@@ -7,11 +7,11 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain.comm.world import World
 from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
+from shardtrain.parallel.pipeline.identity import ByIdentity
 from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become, placeholder_type
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
 from shardtrain.tensor.activation import plain
@@ -57,12 +57,10 @@ class Values:
         self.predictor, self.agreement = Predictor(world.device), Agreement(world)
         self.is_tracing = False
         self.world, self._stage, self._meet = world, world.coords[0].pipeline, meet
-        self._of: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._of: ByIdentity[Tensor, Value] = ByIdentity()
+        self.of = self._of.get
         self._numbers = count()
-        self._postponed: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by its result
-
-    def of(self, tensor: Tensor) -> Value | None:
-        return cast("Value | None", self._of.get(tensor))
+        self._postponed: ByIdentity[Tensor, _Postponed] = ByIdentity()  # by its result
 
     def stage_of(self, value: Value) -> int:
         return value.chunk % self.world.mesh.pipeline
@@ -90,8 +88,8 @@ class Values:
             return tensor
         if tensor.cell is not None and tensor.cell.tensor is not None:
             return tensor.cell.tensor
-        func, *given = self._postponed.get(tensor) or tensor.refuse()
-        arguments = Arguments(*given)
+        func, args, kwargs = self._postponed.get(tensor) or tensor.refuse()
+        arguments = Arguments(args, kwargs)
         args, kwargs = arguments.with_tensors(map(self.local, arguments.tensors))
         return cast(Tensor, func(*args, **kwargs))
 
@@ -106,11 +104,11 @@ class Values:
 
     def settle(self) -> None:
         self.agreement.check()
-        for tensor in list(self._of):
+        for tensor, _ in self._of.items():
             if isinstance(tensor, Placeholder) and tensor.cell is not None:
                 become(tensor, plain(self.local(tensor).detach()), self.world)
         self.exchange({value.number: (tensor, value) for tensor, value in self._of.items()})
-        for tensor, (func, args, kwargs) in list(self._postponed.items()):
+        for tensor, (func, args, kwargs) in self._postponed.items():
             if not any(isinstance(t, Placeholder) for t in Arguments(args, kwargs).tensors):
                 become(tensor, func(*args, **kwargs).detach().clone(), self.world)
         self.forget()

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline.identity import ByIdentity
 from shardtrain.parallel.pipeline.values import Value
 
 
@@ -34,14 +34,15 @@ class SharedInputs:
     """Owns the uses of tensors that a block might overwrite while other stages have a copy."""
 
     def __init__(self) -> None:
-        self._uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._uses: ByIdentity[Tensor, Uses] = ByIdentity()
 
     def watch(self, tensor: Tensor) -> Uses:
-        uses: Uses = self._uses.setdefault(tensor, Uses())
+        if (uses := self._uses.get(tensor)) is None:
+            uses = self._uses[tensor] = Uses()
         return uses
 
     def note_use(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self._uses else ():
+        for tensor in tensors:
             if uses := self._uses.get(tensor):
                 uses.again()
 
