@@ -3,6 +3,7 @@ _target_: shardtrain.tasks.causal_lm.CausalLM
 pretrained: null  # a Hugging Face name or a folder
 config: {}        # settings of the model's transformers config
 lora: null        # arguments of peft's LoraConfig
+quantise: null    # QLoRA: nf4, fp4, int8, or arguments of transformers' BitsAndBytesConfig
 optimizer: adamw
 lr: 1.0e-4
 weight_decay: 0.1

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardtrain.dryrun.report import some
 from shardtrain.errors import ConfigError
+from shardtrain.tasks import quantising
 from shardtrain.tasks.extras import require
 from shardtrain.tasks.language_model import LanguageModel
 
@@ -17,7 +18,8 @@ class CausalLM(LanguageModel):
     """`pretrained` is a Hugging Face name or a folder, and `config` changes its settings.
 
     Without `pretrained`, `config` names a `model_type` and the weights are random.
-    `lora` takes the arguments of peft's LoraConfig.
+    `lora` takes the arguments of peft's LoraConfig. `quantise` freezes the linear layers in a
+    format of bitsandbytes, under LoRA on all of them unless `lora` says otherwise.
     """
 
     def __init__(
@@ -26,6 +28,7 @@ class CausalLM(LanguageModel):
         pretrained: str | None = None,
         config: dict[str, object] | None = None,
         lora: dict[str, object] | None = None,
+        quantise: str | dict[str, object] | None = None,
         optimizer: str = "adamw",
         lr: float = 1e-4,
         weight_decay: float = 0.1,
@@ -38,7 +41,10 @@ class CausalLM(LanguageModel):
         shape = _config(pretrained, dict(config or {}))
         self.vocab_size = shape.vocab_size
         self.context = getattr(shape, "max_position_embeddings", None) or 1 << 30
-        self.net = _network(shape, pretrained)
+        settings = quantising.settings(quantise, shape)
+        self.net = _network(shape, pretrained, settings)
+        if getattr(self.net, "is_quantized", False):
+            lora = {**quantising.LORA, **(lora or {})}
         if lora:
             self.net = _with_lora(self.net, lora)
         self.train()  # transformers hands pretrained models over in evaluation mode
@@ -75,7 +81,7 @@ def _config(pretrained: str | None, settings: dict[str, object]) -> Any:
     return shape
 
 
-def _network(shape: Any, pretrained: str | None) -> nn.Module:
+def _network(shape: Any, pretrained: str | None, quantise: Any) -> nn.Module:
     transformers = require("transformers", "model")
     auto = transformers.AutoModelForCausalLM
     if type(shape) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -84,7 +90,8 @@ def _network(shape: Any, pretrained: str | None) -> nn.Module:
             "of your own, and set model._target_."
         )
     if pretrained is None:
-        return auto.from_config(shape, dtype=torch.float32)
+        net = auto.from_config(shape, dtype=torch.float32)
+        return net if quantise is None else quantising.quantised(net, quantise)
     transformers.utils.logging.disable_progress_bar()  # every rank would draw one
     try:
         net, report = auto.from_pretrained(
@@ -93,6 +100,7 @@ def _network(shape: Any, pretrained: str | None) -> nn.Module:
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are in the report
+            **quantising.loading_arguments(quantise, shape),
         )
     except OSError as error:
         raise ConfigError(f"model.pretrained: cannot load its weights: {error}") from None

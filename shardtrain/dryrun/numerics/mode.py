@@ -67,7 +67,7 @@ class SimulationMode(_torch.LocalTensorMode):
             if func in MISSING:
                 return MISSING[func](*args)
         tensors = list(leaves((*args, *kwargs.values()), Tensor))
-        known = all(isinstance(t, LocalTensor) or type(t) in PLAIN for t in tensors)
+        known = all(isinstance(t, LocalTensor) or _is_plain(type(t)) for t in tensors)
         if func.namespace != "aten" or func.overloadpacket in _SIZES or not known:
             return super().__torch_dispatch__(func, types, args, kwargs)
         differs = any(isinstance(t, LocalTensor) or self._copies.has(t) for t in tensors)
@@ -205,6 +205,13 @@ class SimulationMode(_torch.LocalTensorMode):
 
 
 _get_data, _set_data = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _is_plain(kind: type[Tensor]) -> bool:
+    """So is a subclass of Parameter that leaves its operations to torch, as bitsandbytes' do."""
+    return kind in PLAIN or (
+        issubclass(kind, nn.Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
 
 
 def _seed(of_the_mode: Callable[[], int]) -> int:

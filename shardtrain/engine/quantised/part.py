@@ -11,6 +11,7 @@ from shardtrain import _torch, trees
 from shardtrain.errors import ShardingError
 from shardtrain.formats.base import Field
 from shardtrain.tensor.refusals import refuse
+from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded, whole_value
 
 _DATA: Any = Tensor.data
@@ -20,8 +21,6 @@ class Part(Tensor):
     """Holds no memory, and nor do its views. So autograd and a Function's context may keep it."""
 
     _packed: Sharded
-
-    __torch_function__ = _torch.no_torch_function_override
 
     @staticmethod
     def __new__(cls, packed: Sharded, like: Tensor) -> "Part":
@@ -50,25 +49,26 @@ class Part(Tensor):
 
     @classmethod
     @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A library's own operator is read for up here: below, autocast would not reach into it."""
+        if not all(issubclass(kind, Part) for kind in types):
+            return NotImplemented
+        if _torch.is_operator(func) and not str(func).startswith("aten."):
+            return _on_values(func, args, kwargs or {})
+        with _torch.without_subclass_handlers():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _torch.is_composite(func):
             return func.decompose(*args, **kwargs)
-        for written in trees.leaves(_torch.written_arguments(func, args, kwargs), Part):
-            written._refuse_change()
         if func.is_view and isinstance(base := args[0], Part):
             with _torch.without_modes():
                 views = func(base._over(_meta_bytes(base._packed)), *args[1:], **kwargs)
             return trees.mapped(views, Tensor, lambda like: Part(base._packed, like))
-        wholes: dict[int, Tensor] = {}
-
-        def read(part: Part) -> Tensor:
-            if (key := id(part._packed)) not in wholes:
-                wholes[key] = whole_value(part._packed)
-            return part._over(wholes[key])
-
-        args, kwargs = trees.mapped((args, kwargs), Part, read)
-        return func(*args, **kwargs)
+        return _on_values(func, args, kwargs)
 
     @property
     def data(self) -> Tensor:
@@ -109,6 +109,20 @@ class Part(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, sharded)"
+
+
+def _on_values(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    for written in trees.leaves(_torch.written_arguments(func, args, kwargs), Part):
+        written._refuse_change()
+    wholes: dict[int, Tensor] = {}
+
+    def read(part: Part) -> Tensor:
+        if (key := id(part._packed)) not in wholes:
+            wholes[key] = whole_value(part._packed)
+        return part._over(wholes[key])
+
+    args, kwargs = trees.mapped((args, kwargs), Part, read)
+    return func(*args, **kwargs)
 
 
 @cache
