@@ -29,7 +29,8 @@ def checksums(module: nn.Module, world: World, names: Collection[str] | None = N
     if not shards:
         return {}
     own = torch.stack([world.each(_sums, shard.layout, shard.local) for shard in shards.values()])
-    totals = world.split(world.all_reduce(own, "world", "summing frozen weights").wait())[0]
+    summing = world.all_reduce(own.to(world.device), "world", "summing frozen weights")
+    totals = world.split(summing.wait())[0]
     return {
         name: (coarse, fine) for name, (coarse, fine) in zip(shards, totals.tolist(), strict=True)
     }

@@ -2,6 +2,7 @@
 
 import zipfile
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,18 +42,22 @@ def load(
     parameters = stored_tensors(module)
     made: dict[int, Tensor] = {}
 
-    def resolve(stored: StoredTensor, like: str | None) -> Tensor:
+    def resolve(key: object, stored: StoredTensor, like: str | None) -> Tensor:
         parameter = parameters.get(like or "")
         if id(stored) not in made:
             fits = isinstance(parameter, Sharded) and parameter.shard.layout.shape == stored.shape
             made[id(stored)] = (
-                _read_like(reader, stored, parameter.shard) if fits else reader.whole(stored)  # type: ignore[union-attr]
+                _read_like(reader, stored, parameter.shard, key == "optimizer_states")  # type: ignore[union-attr]
+                if fits
+                else reader.whole(stored)
             )
         return made[id(stored)]
 
     with Reader(url, trusted=trusted) as reader:
         keys = [key for key in reader.header["keys"] if resuming or key != "optimizer_states"]
-        loaded = Loaded({key: reader.value(key, resolve) for key in keys}, reader.header)
+        loaded = Loaded(
+            {key: reader.value(key, partial(resolve, key)) for key in keys}, reader.header
+        )
         loaded.checkpoint = {
             key: value if key == "optimizer_states" else _with_wrappers(value)
             for key, value in loaded.checkpoint.items()
@@ -75,18 +80,20 @@ def _predecessors(saved: Mesh, world: World) -> list[int]:
     return [saved.counterpart(at, world.mesh) for at in world.coords]
 
 
-def _read_like(reader: Reader, stored: StoredTensor, like: LocalShard) -> Sharded:
+def _read_like(reader: Reader, stored: StoredTensor, like: LocalShard, is_state: bool) -> Sharded:
     world, layout = like.world, like.layout
+    on_host = like.host is not None and (is_state or like.on_host)
+    device = "cpu" if on_host else world.device
 
     def allocate(at: MeshCoord) -> Tensor:
-        return torch.empty(layout.local_numel(at), dtype=stored.dtype, device=world.device)
+        return torch.empty(layout.local_numel(at), dtype=stored.dtype, device=device)
 
     local = world.each(allocate)
     held = zip(world.coords, world.split(local), strict=True)
     with _torch.without_modes():
         targets = [(r.box, region_of(own, r)) for at, own in held for r in layout.regions(at)]
     reader.fill(stored, targets)
-    return Sharded(like.like(local))
+    return Sharded(like.for_state(local) if on_host else like.like(local))
 
 
 def is_ordinary(url: str) -> bool:

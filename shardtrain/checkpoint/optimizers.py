@@ -55,7 +55,7 @@ def restore(optimizer: Optimizer, state: State, module: nn.Module, world: World)
         fits = isinstance(parameter, Sharded) and value.shape == parameter.shape
         if fits and (value.ndim or path[2] not in _COUNTERS):
             shard = parameter.shard  # type: ignore[union-attr]
-            return Sharded(shard.like(local_part(value, shard.layout, world).to(world.device)))
+            return Sharded(shard.for_state(local_part(value, shard.layout, world)))
         return world.own(value.clone())  # it may lie in a mapped file
 
     def assemble(value: object, path: Path) -> object:
