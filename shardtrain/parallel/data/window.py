@@ -12,14 +12,15 @@ from shardtrain.plan.plan import Options
 class Window:
     """Owns the pins on a stage's units until `close`.
 
-    Without a shard axis, to stay gathered and to reduce once cost no memory, so both are done.
+    Without a shard axis, to stay gathered and to reduce once cost no memory, so both are done,
+    unless the weights rest on the host.
     """
 
     def __init__(
         self, scheduler: UnshardScheduler, groups: Sequence[ParamGroup], options: Options
     ) -> None:
         world, self._scheduler, self._reducer = scheduler.world, scheduler, scheduler.reducer
-        is_whole = world.mesh.size("shard") == 1
+        is_whole = world.mesh.size("shard") == 1 and options.offload != "all"
         is_watched = any(p.hooks_after_reduce for group in groups for p in group.tensors)
         self._defers = options.defer_reduce or (is_whole and not is_watched)
         self._has_peers = world.mesh.size("gradient") > 1
