@@ -183,7 +183,10 @@ class Bucket:
         flat = world.each(averaged, flat)
         if host is not None:
             transfer = host.download([flat], [flat := host.pinned_like(flat)])
-            yield
+            try:
+                yield
+            finally:  # also if the backward has failed, since the card's memory is freed next
+                transfer.wait_on_card()
             transfer.wait_on_host()
         return list(world.each(self._packing.local_views, flat))
 

@@ -15,6 +15,8 @@ from shardtrain.tensor.ops.shardwise import stays_sharded
 from shardtrain.tensor.registry import Args, Function, Kwargs, register
 from shardtrain.tensor.sharded import Sharded, whole_value
 
+_ROW = 2**12  # elements
+
 
 class _Reducer(NamedTuple):
     """One reduction, in its two stages."""
@@ -23,6 +25,7 @@ class _Reducer(NamedTuple):
     of_shard: Callable[[Tensor], Tensor]
     of_ranks: Callable[[Tensor], Tensor]  # along dimension 0
     neutral: float  # what a rank without elements contributes
+    on_cards_host: Callable[[Tensor], Tensor] | None = None  # in place of `of_shard`
 
 
 def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
@@ -35,12 +38,16 @@ def _reduce(tensors: Sequence[Sharded], reducer: _Reducer) -> Tensor:
         else torch.int64
     )
 
+    of_shard = reducer.of_shard
+    if first.device != shards[0].device:
+        of_shard = reducer.on_cards_host or of_shard
+
     def partials(at: MeshCoord, locals_: list[Tensor]) -> Tensor:
         neutral = torch.full((), reducer.neutral, dtype=dtype, device=first.device)
         at = at._replace(replicate=0)  # each replica reduces by itself
         return torch.stack(
             [
-                reducer.of_shard(local.to(dtype)).to(dtype)
+                of_shard(local.to(dtype)).to(dtype)
                 if len(local) and shard.layout.is_first_copy(at)
                 else neutral
                 for shard, local in zip(shards, locals_, strict=True)
@@ -58,9 +65,16 @@ def _norm(order: float) -> _Reducer:
     def norm(values: Tensor) -> Tensor:
         return cast(Tensor, torch.linalg.vector_norm(values, order, dim=0))
 
-    return _Reducer(
-        f"{order:g}-norm", norm, _SUM.of_ranks if order == 0 else norm, inf if order < 0 else 0
-    )
+    def by_rows(values: Tensor) -> Tensor:
+        """The CPU's kernel adds up in one row, on one core: 1% is lost in 100M elements."""
+        rows, rest = values.tensor_split([len(values) // _ROW * _ROW])
+        norms = [torch.linalg.vector_norm(rows.view(-1, _ROW), order, dim=1)]
+        if len(rest):
+            norms.append(norm(rest)[None])
+        return of_ranks(torch.cat(norms).double())
+
+    of_ranks = _SUM.of_ranks if order == 0 else norm
+    return _Reducer(f"{order:g}-norm", norm, of_ranks, inf if order < 0 else 0, by_rows)
 
 
 _SUM = _Reducer("sum", torch.sum, lambda values: values.sum(0), 0)
