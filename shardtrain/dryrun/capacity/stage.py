@@ -8,6 +8,7 @@ from torch import nn
 from shardtrain.dryrun import places
 from shardtrain.dryrun.capacity.meter import Meter
 from shardtrain.dryrun.capacity.placeholders import DataDependent, PlaceholderMode
+from shardtrain.dryrun.capacity.routing import assumed_routing, describe_routing
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.report import Stage, size, some
@@ -50,7 +51,8 @@ def check_capacity(
     run: Callable[[int, bool], Attempt], seen: str, job: Job, plan: Plan, check: Check, stage: Stage
 ) -> None:
     """`run` takes the rank and the answer to assume. `seen` says which batches it looks at."""
-    attempts = {rank: _measure(run, rank) for rank in _fullest_ranks(plan)}
+    with assumed_routing(worst=False):
+        attempts = {rank: _measure(run, rank) for rank in _fullest_ranks(plan)}
     rank = max(attempts, key=lambda n: (not attempts[n].followed, attempts[n].mode.memory.peak))
     attempt = attempts[rank]
     if plan.mesh.pipeline > 1 and attempt.followed:
@@ -80,6 +82,11 @@ def check_capacity(
         parts = attempt.mode.memory.peak_parts()
         stage.unchecked.append(f"Batches larger than {seen}, and kernels' own workspaces.")
         _describe(attempt, parts, plan, stage)
+        describe_routing(
+            lambda: max(_measure(run, n).mode.memory.peak for n in attempts),
+            plan,
+            stage,
+        )
     _judge(parts, usable, attempt, plan, stage)
 
 
