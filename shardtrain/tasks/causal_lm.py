@@ -11,7 +11,7 @@ from shardtrain.dryrun.report import some
 from shardtrain.errors import ConfigError
 from shardtrain.tasks import quantising
 from shardtrain.tasks.extras import require
-from shardtrain.tasks.language_model import LanguageModel
+from shardtrain.tasks.language_model import LanguageModel, next_token_loss
 
 
 class CausalLM(LanguageModel):
@@ -40,6 +40,8 @@ class CausalLM(LanguageModel):
         self.save_hyperparameters(logger=False)
         shape = _config(pretrained, dict(config or {}))
         self.vocab_size = shape.vocab_size
+        balances = getattr(shape, "output_router_logits", False)
+        self._balancing = getattr(shape, "router_aux_loss_coef", 0.0) if balances else 0.0
         self.context = getattr(shape, "max_position_embeddings", None) or 1 << 30
         settings = quantising.settings(quantise, shape)
         self.net = _network(shape, pretrained, settings)
@@ -51,6 +53,13 @@ class CausalLM(LanguageModel):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.net(input_ids=tokens, use_cache=False).logits
+
+    def loss(self, tokens: Tensor) -> Tensor:
+        if not (self.training and self._balancing):
+            return super().loss(tokens)
+        output = self.net(input_ids=tokens[:, :-1], use_cache=False)
+        loss = next_token_loss(output.logits, tokens)
+        return loss if output.aux_loss is None else loss + self._balancing * output.aux_loss
 
 
 def _config(pretrained: str | None, settings: dict[str, object]) -> Any:

@@ -14,6 +14,10 @@ from shardtrain.tasks.settings import require_at_least
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
 
+def next_token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
 class LanguageModel(LightningModule):
     """A batch is token ids of shape (samples, length + 1); `forward` maps ids to logits.
 
@@ -41,8 +45,7 @@ class LanguageModel(LightningModule):
         self.prompt = prompt
 
     def loss(self, tokens: Tensor) -> Tensor:
-        logits = self(tokens[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+        return next_token_loss(self(tokens[:, :-1]), tokens)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
