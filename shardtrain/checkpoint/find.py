@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
+from shardtrain import formats
 from shardtrain.checkpoint import format, metadata
 from shardtrain.checkpoint.folder import Folder
 from shardtrain.checkpoint.load import is_ordinary, load_ordinary
@@ -109,7 +110,7 @@ def misfits(checkpoint: str | os.PathLike[str], module: nn.Module) -> list[str]:
             left_out = reader.header.get("frozen", {})
     except (ShardingError, OSError) as error:
         return [str(error)]
-    state = module.state_dict()
+    state = formats.state_without_values(module)
     strict = getattr(module, "strict_loading", True)
     missing = [name for name in state if name not in stored and name not in left_out]
     extra = [name for name in stored if name not in state]
@@ -121,6 +122,7 @@ def misshapen(stored: format.State, state: Mapping[str, object]) -> list[str]:
         f"{name} is {list(value.shape)}, saved as {list(stored[name].shape)}"
         for name, value in state.items()
         if isinstance(value, Tensor)
+        and formats.has_fixed_shape(name)
         and tuple(getattr(stored.get(name), "shape", value.shape)) != tuple(value.shape)
     ]
 

@@ -8,7 +8,10 @@ import os
 import pathlib
 import pickle
 import re
+import sys
 import typing
+from importlib import import_module
+from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
@@ -47,6 +50,11 @@ def dumps(value: object, where: str) -> bytes:
     return stream.getvalue()
 
 
+def _rewound(stream: IO[bytes]) -> IO[bytes]:
+    stream.seek(0)
+    return stream
+
+
 def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Tree:
     """A file that is given by its path is mapped, not read."""
     already = torch.serialization.get_safe_globals()  # leaving the context would remove these too
@@ -59,6 +67,9 @@ def load(source: IO[bytes] | str, where: str, *, trusted: bool = False) -> Tree:
             raise
         named = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
         what = named.group(1) or named.group(2) if named else "something"
+        if what.startswith("torchao.") and "torchao" not in sys.modules and find_spec("torchao"):
+            import_module("torchao.quantization")  # which adds its tensors to torch's list
+            return load(source if isinstance(source, str) else _rewound(source), where)
         raise UntrustedError(
             f"{where} holds {what}, which is not plain data, and reading it could run any code. If"
             " you trust the checkpoint, pass weights_only=False (to shardtrain-export, --trust),"

@@ -24,11 +24,12 @@ def place_parameter(
 
     With the parameter comes its autograd node if that has hooks, which last while it is held.
     """
-    world = owner.world
-    if formats.is_quantised(parameter := held_parameter(module, plan.name)):
+    parameter, world = held_parameter(module, plan.name), owner.world
+    places = [_place(module, name) for name in plan.names]
+    if formats.is_quantised(parameter) or formats.is_packed(*places[0]):
         from shardtrain.engine.quantised.weights import pack
 
-        pack([_place(module, name) for name in plan.names], world.device)
+        pack(places, world.device)
     node = node_hooks.held_node(parameter)
     if replay:
         local = replayed_part(parameter, plan.layout, world)
@@ -36,8 +37,7 @@ def place_parameter(
         local = _local_values(parameter, plan, world)
     shard = LocalShard(local, plan.layout, owner, plan.name, plan)
     sharded = _convert(parameter, shard)
-    for name in plan.names:
-        layer, leaf = _place(module, name)
+    for layer, leaf in places:
         layer._parameters[leaf] = cast(nn.Parameter, sharded)
     return sharded, node and node_hooks.carry_over(node, sharded)
 

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain.formats.base import Format, Parts
+from shardtrain.patching import patched
 
 LAYER_ATTRIBUTE = "_quantised_weights"  # of a layer whose weights have been packed, by their names
 Reader = Callable[[nn.Module, Tensor, torch.device | None], tuple[Format, Parts]]
@@ -20,6 +23,20 @@ def is_quantised(weight: Tensor) -> bool:
 
 def is_packed(layer: nn.Module, leaf: str) -> bool:
     return leaf in vars(layer).get(LAYER_ATTRIBUTE, ())
+
+
+def state_without_values(module: nn.Module) -> dict[str, Any]:
+    """For names and shapes. bitsandbytes would quantise each deferred weight for one number."""
+    with ExitStack() as stack:
+        for weight in filter(is_quantised, module.parameters()):
+            if getattr(state := getattr(weight, "quant_state", None), "nested", False):
+                stack.enter_context(patched(state, "offset", torch.zeros(())))
+        return module.state_dict()
+
+
+def has_fixed_shape(name: str) -> bool:
+    """False for the entry of a state dict in which bitsandbytes writes its settings as text."""
+    return ".quant_state.bitsandbytes__" not in name
 
 
 def take_apart(

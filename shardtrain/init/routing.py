@@ -13,6 +13,7 @@ from shardtrain._torch import (
     written_arguments,
 )
 from shardtrain.errors import ShardingError
+from shardtrain.formats import is_quantised
 from shardtrain.init.constants import mapped_file
 from shardtrain.init.draws import as_first_rank
 from shardtrain.init.history import Arguments, Keywords, Recorder, Storage, View
@@ -36,7 +37,7 @@ def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder |
         if func is aten.detach.default:  # nn.Parameter insists that it keeps the type
             return DeferredTensor(args[0].place)
     tensors = list(leaves((args, kwargs), Tensor))
-    if wrappers := list(filter(is_made_of_tensors, tensors)):
+    if wrappers := [own for own in tensors if is_made_of_tensors(own) and is_quantised(own)]:
         _keep_as_weights(wrappers)
         return NotImplemented  # to their own classes, whose operations come back here
     if context is None:
@@ -53,7 +54,7 @@ def route(func: Operator, args: Arguments, kwargs: Keywords, context: Recorder |
 
 
 def _keep_as_weights(wrappers: list[Tensor]) -> None:
-    """Such as torchao's. A parameter is made of one by an operation, and not of those inside."""
+    """A quantised weight's parts are no parameters, but must wait like them."""
     for inner in filter(is_pending, (t for own in wrappers for t in inner_tensors(own))):
         inner.place.storage.is_weight = True
 

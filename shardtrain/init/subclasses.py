@@ -25,6 +25,7 @@ def _deferred(cls: type) -> Any:
     """Libraries know it by its name."""
     members = {
         "__module__": cls.__module__,
+        "data": vars(DeferredTensor)["data"],  # even while a simulation replaces Parameter's
         "__deepcopy__": _deep_copy,
         "__torch_function__": _torch.no_torch_function_override,
     }

@@ -6,7 +6,7 @@ from shardtrain.errors import ConfigError
 from shardtrain.plan.claims import find_claims
 from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.mesh import Mesh
-from shardtrain.plan.model import Matches, Model, Weight, ancestors, parent, unnumbered
+from shardtrain.plan.model import Matches, Model, Weight, ancestors
 from shardtrain.plan.rules import Rule
 from shardtrain.plan.units import find_units, outermost
 
@@ -23,7 +23,7 @@ def check_quantised(
             raise ConfigError(
                 f"{claim.key}: {weight.name} is quantised, and its blocks and their scales cannot"
                 f" be cut {claim.parallel.kind}. Set sharding.mesh.tensor to 1, or add a rule"
-                f' {{match: "{unnumbered(parent(parent(weight.name)))}", parallel: none}}.'
+                " with parallel: none for the attention or MLP around it."
             )
         rule = rules.get(weight)
         if rule and (spec := rule.spec) and (spec.lookup or spec.shards or spec.dim not in (0, -2)):

@@ -21,6 +21,8 @@ def attach(module: nn.Module, world: World) -> None:
     layers = [layer for layer in module.modules() if weights_of(layer)]
     weights = dict.fromkeys(weight for layer in layers for weight in weights_of(layer).values())
     share_small_parts(list(weights), world)
+    for weight in weights:
+        weight.note_bytes()
     for layer in layers:
         _Methods(layer).assemble()
         if any(weight.format.saves_dequantised for weight in weights_of(layer).values()):
@@ -67,6 +69,8 @@ class _Methods:
 
     def save(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         layer, own = self._layer, OrderedDict[str, Any]()
+        for weight in weights_of(layer).values():
+            weight.refuse_other_bytes()
         type(layer)._save_to_state_dict(layer, own, prefix, keep_vars)
         own.update({prefix + leaf: vars(layer)[leaf] for leaf in weights_of(layer)})
         for key, value in own.items():
@@ -84,7 +88,7 @@ class _Methods:
         """The library would load only some of the parts, or none."""
         layer, (missing, _, errors) = self._layer, rest[-3:]
         rest_of_state, own = dict(state), OrderedDict[str, Any]()
-        self.save(own, prefix, keep_vars=True)
+        type(layer)._save_to_state_dict(layer, own, prefix, keep_vars=True)
         tables = (layer._parameters, layer._buffers)
         beside = [key for key in own if not any(key[len(prefix) :] in table for table in tables)]
         for key in beside:
@@ -117,6 +121,7 @@ def _fill(weight: PackedWeight, parts: dict[str, Tensor]) -> None:
         weight.window(name).copy_(parts[name])
     for name, own in weight.copies.items():
         weight.copies[name] = parts[name].to(own.device, copy=True)
+    weight.note_bytes()
 
 
 class _QuantisedForward(Forward):
@@ -125,6 +130,8 @@ class _QuantisedForward(Forward):
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.module
+        for weight in weights_of(layer).values():
+            weight.refuse_other_bytes()
         formats = [weight.format for weight in weights_of(layer).values()]
         if len(args) == 1 and not kwargs and all(own.keeps_rows_apart(layer) for own in formats):
             return self._by_rows(args[0], [])

@@ -1,5 +1,6 @@
 """Packs quantised weights, and gives their layers the library's objects back once sharded."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -11,6 +12,7 @@ from shardtrain import _torch, formats
 from shardtrain.comm.world import World
 from shardtrain.engine.quantised.part import Part
 from shardtrain.engine.quantised.windows import own_bytes, window
+from shardtrain.errors import ShardingError
 from shardtrain.formats.base import Field, Format, Parts, fields_of, packed
 from shardtrain.init.tensor import DeferredTensor, is_pending, materialize
 from shardtrain.plan.layout import Layout
@@ -27,6 +29,31 @@ class PackedWeight:
     fields: dict[str, Field]
     marks: dict[str, object]  # flags that libraries had set on the weight
     copies: Parts = field(default_factory=dict)  # of the format's `on_every_rank`
+    _noted: tuple[object, Tensor] | None = None  # the last write that is known, and a checksum
+
+    def note_bytes(self) -> None:
+        """After it has been placed or loaded."""
+        self._noted = self._last_write(), self._checksum()
+
+    def refuse_other_bytes(self) -> None:
+        """Code that averages or casts all parameters would take scales for numbers like any."""
+        if self._noted is None or self._noted[0] == self._last_write() or _torch.is_faking():
+            return
+        shard = self.parameter.shard
+        if shard.local.dtype != torch.uint8 or not self._checksum().equal(self._noted[1]):
+            raise ShardingError(
+                f"{shard.name} is quantised, and has been changed as if it were a plain parameter,"
+                " which ruins its scales. Leave frozen parameters out of that code. For an"
+                " average of the weights, use ShardedEMA."
+            )
+        self._noted = self._last_write(), self._noted[1]
+
+    def _last_write(self) -> object:
+        return weakref.ref(self.parameter.shard), self.parameter.shard.version
+
+    def _checksum(self) -> Tensor:
+        shard = self.parameter.shard
+        return cast(Tensor, shard.world.each(_sum_of_words, shard.local)).cpu()
 
     def assemble(self, layer: nn.Module) -> Tensor:
         parts: Parts = {name: Part.of(self.parameter, own) for name, own in self.fields.items()}
@@ -40,6 +67,10 @@ class PackedWeight:
         return window(self.parameter, self.fields[part], name)
 
 
+def _sum_of_words(at: MeshCoord, local: Tensor) -> Tensor:
+    return (local.view(torch.int64) if len(local) else local).sum()
+
+
 def weights_of(layer: nn.Module) -> dict[str, PackedWeight]:
     return cast(dict[str, PackedWeight], vars(layer).get(formats.LAYER_ATTRIBUTE, {}))
 
@@ -47,6 +78,9 @@ def weights_of(layer: nn.Module) -> dict[str, PackedWeight]:
 def pack(places: Sequence[tuple[nn.Module, str]], device: torch.device) -> None:
     """Turn the object itself into a plain parameter, so that an older optimizer lets go of it."""
     layer, leaf = places[0]
+    if earlier := weights_of(layer).get(leaf):
+        earlier.refuse_other_bytes()
+        return
     weight: Any = layer._parameters[leaf]
     waits = isinstance(weight, DeferredTensor) or weight.is_meta
     format, parts = formats.take_apart(layer, weight, None if waits else device)
