@@ -7,6 +7,7 @@ from tests.cli.support import ROOT, column, train
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 RECIPES = sorted(file.stem for file in ROOT.glob("recipes/*.yaml"))
+RECIPES.remove("llama_70b_qlora")  # tests/quantised runs it, and looks at its figures
 SHORT = ["trainer.max_steps=4", "data.val_samples=4", "data.seq_len=32", "model.prompt=null"]
 ONE_LAYER = ["check.shrink=['model.config.num_hidden_layers=1']", "check.steps=2"]
 

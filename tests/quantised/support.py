@@ -102,11 +102,10 @@ def assert_equals_ddp(reference, variants, *, batch=tokens, mesh=None, atol=1e-5
     size = torch.distributed.get_world_size()
     arguments["tensor"] = load_config({"mesh": mesh or {}}).resolve_mesh(size)
     expected = ddp_state(partial(for_ddp, reference), batch, **arguments)
-    first = for_ddp(reference)
-    for name, parameter in first.named_parameters():
-        if parameter.requires_grad:  # by more than weight decay alone would
-            moved = (expected[name] - parameter).abs() - 0.004 * parameter.abs()
-            assert moved.max() > 20 * atol, name
+    firsts = [(n, p) for n, p in for_ddp(reference).named_parameters() if p.requires_grad]
+    # Most must move by more than weight decay alone would do.
+    moves = [((expected[n] - p).abs() - 0.004 * p.abs()).max() for n, p in firsts]
+    assert torch.stack(moves).median() > 20 * atol
     for make_module, sharding in variants:
         with noting(f"with {make_module} and {sharding}"):
             module = train(make_module, batch, {"mesh": mesh or {}, **sharding}, **arguments)

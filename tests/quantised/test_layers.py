@@ -76,11 +76,22 @@ def vectors(width=16):
     return torch.randn(4, width)
 
 
+def with_frozen_biases():
+    """Unsharded, bitsandbytes would cast them to its inputs' dtype for good, and train that."""
+    module = stack("nf4")
+    for block in module.net.blocks:
+        block.up.requires_grad_(False), block.down.requires_grad_(False)
+    return module
+
+
 @with_portable_kernels()
 def equals_ddp(kind):
     make = partial(stack, kind)
-    variants = [(make, {}), (partial(make, deferred=True), {"activation_checkpointing": True})]
-    assert_equals_ddp(make, variants, batch=vectors)
+    small = {"activation_checkpointing": True, "offload": "all"}
+    assert_equals_ddp(make, [(make, {}), (partial(make, deferred=True), small)], batch=vectors)
+    if kind == "nf4":  # autocast must reach into the library's operator
+        frozen = with_frozen_biases
+        assert_equals_ddp(frozen, [(frozen, {})], batch=vectors, precision="bf16-mixed")
 
 
 @pytest.mark.ranks("gloo", "stand-in", "gpu")
@@ -113,6 +124,7 @@ def test_backward_keeps_no_weight_gathered_or_dequantised(ranks, kind):
     assert of_one_block <= kept < 2 * of_one_block  # the last block is needed next
 
 
+@with_portable_kernels()
 def used_after_fit(kind):
     module, inputs = train(partial(stack, kind), vectors, None), torch.ones(2, 16)
     state, reference = full_state_dict(module), for_ddp(partial(stack, kind)).to("cpu")
@@ -121,18 +133,27 @@ def used_after_fit(kind):
     found = type(layer.weight).__name__, layer.weight.shape, layer.weight.dtype
     assert found == (type(whole).__name__, whole.shape, whole.dtype)
     assert dict(module.named_parameters()).keys() == dict(reference.named_parameters()).keys()
+    module.cpu()
     layer.weight = layer.weight.to("cpu")  # as peft does
     with pytest.raises(ShardingError, match=r"up\.weight is quantised .* cannot be changed"):
         layer.weight.data.copy_(whole)
-    quiet_trainer({"units": ["*.up"]}).fit(module, batches(vectors, 1))
+    trainer = quiet_trainer({"units": ["*.up"], "offload": "all"}, max_steps=1)
+    trainer.fit(module, batches(vectors, 1))
+    trainer.save_checkpoint("second.ckpt")
+    quiet_trainer({"offload": "all"}).fit(module, batches(vectors, 1), ckpt_path="second.ckpt")
     module.load_state_dict(state)
     assert_same(full_state_dict(twin := copy.deepcopy(module)), state, atol=0)
-    with torch.inference_mode():
-        for one in (module, twin):
+    for one in (module.cpu(), twin.cpu()):
+        with torch.inference_mode():
             torch.testing.assert_close(one.net.eval()(inputs), reference.net.eval()(inputs))
+    for parameter in module.parameters():
+        parameter.data.clamp_(0, 100)
+    for use in (module.state_dict, partial(module.net, inputs)):
+        with pytest.raises(ShardingError, match="changed as if it were a plain parameter"):
+            use()
 
 
-@pytest.mark.ranks("gloo")
+@pytest.mark.ranks("gloo", "stand-in", "gpu")
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_a_trained_module_can_be_read_copied_loaded_and_planned_anew(ranks, kind):
     ranks(2, used_after_fit, kind)
