@@ -57,8 +57,17 @@ def rows():
     return 5 * torch.randn(2, 3, 256)
 
 
+def with_a_table():
+    table = nn.Embedding(512, 256, padding_idx=0)
+    nn.init.normal_(table.weight, std=5)
+    net = Stack(Wide, depth=2, width=256)
+    net.first = nn.Sequential(table, nn.ReLU(inplace=True))
+    return Task(net, squared)
+
+
 def equals_ddp():
-    assert_equals_ddp(wide, rows, TWO, RECOMPUTING, atol=1e-6, **WINDOWS)
+    ids = lambda: torch.randint(4, (2, 3))  # noqa: E731  # some twice, and some padding
+    assert_equals_ddp(with_a_table, ids, TWO, RECOMPUTING, atol=1e-6, **WINDOWS)
     assert_equals_ddp(partial(wide, Reading), rows, TWO, atol=1e-6, **WINDOWS)
 
 

@@ -22,14 +22,11 @@ class FusedLinear:
         self.waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # weight, gradient and input
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        is_worth_it = weight.numel() >= _WORTH_FUSING and weight.ndim == 2 and weight.is_leaf
-        if not (is_worth_it and weight.requires_grad and _is_usual(input)):
+        if not (is_worth_fusing(weight) and is_usual(input)):
             return F.linear(input, weight, bias)
         if weight.is_complex() or (bias is not None and bias.shape != weight.shape[:1]):
             return F.linear(input, weight, bias)
-        *leading, width = input.shape
-        rows = _Linear.apply(input.reshape(-1, width), weight, bias, self)
-        return cast(Tensor, rows).view(*leading, weight.shape[0])
+        return cast(Tensor, _Linear.apply(input.contiguous(), weight, bias, self))
 
     def catch_up(self) -> None:
         while self.waiting:
@@ -38,36 +35,47 @@ class FusedLinear:
                 cast(Tensor, weight.grad).addmm_(gradient.t(), rows)
 
 
-def _is_usual(input: Tensor) -> bool:
+def is_worth_fusing(weight: Tensor) -> bool:
+    is_large = weight.numel() >= _WORTH_FUSING
+    return is_large and weight.ndim == 2 and weight.is_leaf and weight.requires_grad
+
+
+def sum_to_add_to(leaf: Tensor) -> Tensor | None:
+    """During a backward. None if the gradient has to go the usual way."""
+    return leaf.grad if _torch.accumulates_everywhere() and not torch.is_grad_enabled() else None
+
+
+def is_usual(input: Tensor) -> bool:
     is_dense = _torch.is_plain(input) and input.layout == torch.strided and not input.is_nested
     is_recorded = torch.is_grad_enabled() and not _torch.is_transforming()
     return is_dense and is_recorded and input.ndim > 0 and input.numel() > 0
 
 
 class _Linear(torch.autograd.Function):
-    """Forward: `F.linear` of rows. Backward: spares the weight's gradient a tensor of its own."""
+    """Forward: `F.linear`. Backward: spares the weight's gradient a tensor of its own."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, owner: FusedLinear
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, owner: FusedLinear
     ) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(input, weight)
         ctx.leaf = weight  # under saved-tensor hooks, what is saved comes back as another tensor
         # To keep its factors would undo what a recompute saves.
         is_recomputed = _torch.saved_tensor_hooks_in_force() or _torch.in_backward()
         ctx.owner = None if is_recomputed else owner
-        return F.linear(rows, weight, bias)
+        return F.linear(input, weight, bias).detach()  # no view, so that it may be written
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), total = ctx.saved_tensors, ctx.leaf.grad
-        for_rows = gradient.mm(weight) if ctx.needs_input_grad[0] else None
+        (input, weight), (outputs, inputs) = ctx.saved_tensors, ctx.leaf.shape
+        rows, gradient = input.reshape(-1, inputs), gradient.reshape(-1, outputs)
+        for_input = gradient.mm(weight).view_as(input) if ctx.needs_input_grad[0] else None
         for_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
-        if total is None or torch.is_grad_enabled() or not _torch.accumulates_everywhere():
-            return for_rows, gradient.t().mm(rows), for_bias, None
+        if (total := sum_to_add_to(ctx.leaf)) is None:
+            return for_input, gradient.t().mm(rows), for_bias, None
         if ctx.owner is not None and ctx.owner.puts_off:
             ctx.owner.waiting.append((ctx.leaf, gradient.clone(), rows.clone()))
         else:
             total.addmm_(gradient.t(), rows)
-        return for_rows, None, for_bias, None
+        return for_input, None, for_bias, None

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain import _torch
@@ -39,7 +38,7 @@ class DataParallel:
     ) -> Any:
         sums = self.scheduler.reducer.sums
         if sums is not None and (plain := sums.substituted(func, args, kwargs, sliced=sliced)):
-            return (sums.linear if func is F.linear else func)(*plain[0], **plain[1])
+            return sums.fused.get(func, func)(*plain[0], **plain[1])
         return gather.call_gathered(func, args, kwargs, sliced=sliced, may_round=may_round)
 
     def is_inside_unit(self, slot: Slot) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardtrain import _torch
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.data.fused_embedding import embedding
 from shardtrain.parallel.data.fused_linear import FusedLinear
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.plan.layout import Flat, Replicated
@@ -42,6 +43,7 @@ class GradientSums:
         self.groups, self._device = groups, device.type
         self.is_on = False  # the same for a forward and its backward, which may recompute it
         self.linear = FusedLinear()
+        self.fused: dict[Function, Function] = {F.linear: self.linear, F.embedding: embedding}
         self._leaves: dict[int, _Leaf] = {}
 
     def prepare(self) -> None:

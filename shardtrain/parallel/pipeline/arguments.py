@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardtrain import _torch, trees
 from shardtrain.tensor.sharded import Sharded
 
-_OF_ANY_MODULE = set(vars(nn.Module()))
+OF_ANY_MODULE = set(vars(nn.Module()))
 ATOMS = {type(None), bool, int, float, str, torch.dtype, FunctionType}
 
 
@@ -26,19 +26,19 @@ def is_cache(value: object) -> bool:
 
 def held_by(modules: Iterable[nn.Module]) -> list[object]:
     """The objects among their attributes, in which a block could pass something to another."""
-    values = [value for _, value in _attributes(modules)]
+    values = list({id(value): value for _, value in _attributes(modules)}.values())
     found = [v for v in values if isinstance(v, list | dict) or is_stateful(v)]
     return list({id(v): v for v in (*found, *trees.leaves(values, nn.Module))}.values())
 
 
 def _attributes(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, object]]:
-    tables = ((module, vars(module)) for module in modules)
-    return [
-        (module, table[key])
-        for module, table in tables
-        for key in table.keys() - _OF_ANY_MODULE
-        if type(table[key]) not in ATOMS
-    ]
+    found = []
+    for module in modules:
+        table = vars(module)
+        for key in table.keys() - OF_ANY_MODULE:
+            if type(table[key]) not in ATOMS:
+                found.append((module, table[key]))
+    return found
 
 
 class Held(NamedTuple):
@@ -61,12 +61,12 @@ def _search(
     found: list[Held] = []
     pending: list[tuple[object, Any]] = [(value, value) for value in objects]
     for module, value in _attributes(modules):
-        pending.append((module if isinstance(value, Tensor) else value, value))
+        pending.append((module if issubclass(type(value), Tensor) else value, value))
     seen: dict[int, object] = {}
     with _torch.without_function_handlers():
         while pending:
             owner, value = pending.pop()
-            if isinstance(value, Tensor):
+            if issubclass(type(value), Tensor):  # `isinstance` would ask a config, which is slow
                 if not isinstance(value, Sharded):
                     found.append(Held(owner, value, _torch.version_of(value)))
             elif id(value) not in seen:

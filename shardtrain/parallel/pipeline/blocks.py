@@ -62,7 +62,8 @@ class Block:
         self._named = list(self.module.named_modules())
         self.modules = [module for _, module in self._named]
         self._attributes = arguments.Attributes(self.modules)
-        self._parameters = list(self.module.parameters())
+        tables = [module._parameters.values() for module in self.modules]
+        self._parameters = list({id(p): p for own in tables for p in own if p is not None}.values())
         self._queued.begin_window()
 
     def __call__(self, trace: Trace, stance: Callable[[], Any], args: Args, kwargs: Kwargs) -> Tree:

@@ -126,18 +126,20 @@ def _kind_of(tensor: Tensor) -> str:
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
-    return _leaves((tree,), Tensor, [])
+    return _leaves(tree if type(tree) is tuple else (tree,), Tensor, [])
 
 
 def forms_in(tree: Tree) -> list[Form]:
-    return _leaves((tree,), Form, [])
+    return [tree] if type(tree) is Form else _leaves((tree,), Form, [])
 
 
 def _leaves(values: Iterable[Tree], kind: type[T], found: list[T]) -> list[T]:
     for value in values:
-        if (own := type(value)) in _WITHOUT_TENSORS:
+        if (own := type(value)) is kind:
+            found.append(value)
+        elif own in _WITHOUT_TENSORS:
             continue
-        if own is tuple or own is list or own is dict:
+        elif own is tuple or own is list or own is dict:
             _leaves(value.values() if own is dict else value, kind, found)
         elif isinstance(value, kind):
             found.append(value)
@@ -147,6 +149,8 @@ def _leaves(values: Iterable[Tree], kind: type[T], found: list[T]) -> list[T]:
 
 
 def mapped(tree: Tree, kind: trees.Kind[T], change: Callable[[T], object]) -> Tree:
+    if isinstance(tree, kind):
+        return change(tree)
     if (own := type(tree)) is tuple or own is list:
         members = [mapped(member, kind, change) for member in tree]
         return tree if all(map(operator.is_, members, tree)) else own(members)
@@ -164,7 +168,7 @@ def written_by(func: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
     in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     if in_place or kwargs.get("inplace"):
         return tensors_in([*args, *kwargs.values()][0])
-    return tensors_in(kwargs.get("out"))
+    return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
 def outline(result: Tree, given: list[Tensor], written: list[int]) -> Tree:

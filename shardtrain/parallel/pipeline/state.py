@@ -1,6 +1,6 @@
 """What stages must tell each other when a window ends: gradients, and their blocks' buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline.arguments import OF_ANY_MODULE
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import Plan
@@ -15,6 +16,7 @@ from shardtrain.tensor import write_check
 from shardtrain.tensor.sharded import Sharded
 
 _SMALL = 2**16  # elements
+_NUMBERS = (int, float)
 
 
 def before_more_gradients(parameters: Sequence[Sharded], world: World) -> None:
@@ -88,12 +90,18 @@ class BlockState:
             for inner, (name, chunk) in self._owners.items()
             if plan.schedule.stage_of(chunk) == self._stage
         }
-        self._known = {(name, k): v for name, m in self._own.items() for k, v in _numbers_of(m)}
+        self._known: dict[tuple[str, str], object] = {
+            (name, key): value
+            for name, inner in self._own.items()
+            for key, value in vars(inner).items()
+            if type(value) in _NUMBERS
+        }
 
     def buffers_by_id(self) -> dict[int, tuple[str, int]]:
         return {
             id(buffer): (f"{name}.{key}", chunk)
             for owner, (name, chunk) in self._owners.items()
+            if owner._buffers
             for key, buffer in owner._buffers.items()
             if _torch.is_plain(buffer)
         }
@@ -112,10 +120,12 @@ class BlockState:
         """Neither BatchNorm nor a write through `.data` counts a version, so look at the values."""
         changes: dict[tuple[str, str], object] = {}
         for name, module in self._own.items():
-            for key, number in _numbers_of(module):
-                if self._known.get((name, key)) != number:
+            attributes = vars(module)
+            own = [(key, attributes[key]) for key in sorted(attributes.keys() - OF_ANY_MODULE)]
+            for key, number in own:
+                if type(number) in _NUMBERS and self._known.get((name, key)) != number:
                     changes[name, key] = self._known[name, key] = number
-            for key, tensor in (*module._buffers.items(), *vars(module).items()):
+            for key, tensor in (*module._buffers.items(), *own):
                 if not _torch.is_plain(tensor) or tensor.layout != torch.strided:
                     continue
                 if tensor.numel() <= _SMALL:
@@ -132,7 +142,3 @@ class BlockState:
 
 def _fingerprint(at: object, tensor: Tensor) -> list[float]:
     return write_check.fingerprint(at, tensor, tensor.device).tolist()
-
-
-def _numbers_of(module: nn.Module) -> Iterator[tuple[str, object]]:
-    return ((key, value) for key, value in vars(module).items() if type(value) in (int, float))

@@ -104,7 +104,7 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _FREEZING and isinstance(args[0], Sharded):  # which every stage has
             return func(*args, **kwargs)
-        given = tensors_in((args, kwargs))
+        given = tensors_in((*args, *kwargs.values()))
         if (chunk := self.router.chunk_for(given)) is None:
             self._shared.note_use(given)
             return func(*args, **kwargs)
@@ -118,9 +118,7 @@ class Trace(TorchFunctionMode):
                 " with self.log, or set sharding.mesh.pipeline to 1."
             )
         targets = forms.written_by(func, args, kwargs)
-        written = [
-            n for n, tensor in enumerate(given) if targets and id(tensor) in map(id, targets)
-        ]
+        written = [n for n, t in enumerate(given) if id(t) in map(id, targets)] if targets else []
         call = Call(f"the result of {name}", chunk, func, written)
         weights = [t.shard for t in given if isinstance(t, Sharded) and self.values.of(t) is None]
         if not any(shard.layout.cut for shard in weights):
@@ -151,9 +149,18 @@ class Trace(TorchFunctionMode):
         for n in call.written:
             writes.check_writable(given[n], values[n], call.chunk, f"{call.what} on stage {stage}")
         self._note_common_inputs(call, arguments, values)
-        brought = [self._bring(*pair, call) for pair in zip(given, values, strict=True)]
-        cells, outcome = [copy.cell for copy in brought], _Outcome()
-        own = self.batch.passes.get(call.chunk)
+        own, outcome = self.batch.passes.get(call.chunk), _Outcome()
+        cells: list[Cell] = []
+        needs = Needs()
+        for tensor, value in zip(given, values, strict=True):
+            if value is not None:
+                cell, more = self._bring(tensor, value, call)
+                cells.append(cell)
+                needs |= more
+            elif own is not None and own.is_queued:
+                cells.append(self._copy_of_common(tensor, call))
+            else:
+                cells.append(Cell(tensor))
         if own is not None:
             watched = {  # other stages have them too, and would not see a write
                 n: ((uses := self._shared.watch(given[n])), uses.count)
@@ -165,7 +172,6 @@ class Trace(TorchFunctionMode):
         if call.outline is None:
             self.catch_up(stalls_for if torch.is_grad_enabled() else None)
             call.outline = self.ask(call, arguments, outcome.outline)
-        needs: Needs = frozenset().union(*[copy.needs for copy in brought])
         is_real = own is not None and not own.is_queued
         for n, form in zip(call.written, call.outline[1], strict=True):
             new = cells[n].tensor if is_real else self._placeholder(form, call, cells[n], given[n])
@@ -211,12 +217,13 @@ class Trace(TorchFunctionMode):
                 " generator."
             )
         unseen = []
-        for tensor, value in zip(arguments.tensors, values, strict=True):
-            if value is None:
-                noted, version = self._common.get(tensor), version_of(tensor)
-                if noted is None or noted.version != version:
-                    self._common[tensor] = _Common(version)
-                    unseen.append(tensor)
+        with _torch.without_function_handlers():
+            for tensor, value in zip(arguments.tensors, values, strict=True):
+                if value is None:
+                    noted, version = self._common.get(tensor), _torch.version_of(tensor)
+                    if noted is None or noted.version != version:
+                        self._common[tensor] = _Common(version)
+                        unseen.append(tensor)
         constants = arguments.kind, arguments.shapes
         self.values.agreement.note(f"the inputs of {call.what}", constants, unseen)
 
@@ -227,10 +234,8 @@ class Trace(TorchFunctionMode):
         tag, stage = f"waiting for {call.what}", self._stage_of(call.chunk)
         return self.world.broadcast_object(found, tag, stage, "pipeline")
 
-    def _bring(self, tensor: Tensor, value: Value | None, call: Call) -> _Copy:
+    def _bring(self, tensor: Tensor, value: Value, call: Call) -> _Copy:
         """The tensor as the call's chunk has it."""
-        if value is None:
-            return _Copy(self._cell_of_common(tensor, call), frozenset())
         if value.chunk > call.chunk:
             return _Copy(Cell(self._fetched(tensor, value, call)), frozenset())
         cell = (tensor.cell or Cell()) if isinstance(tensor, Placeholder) else Cell(tensor)
@@ -251,10 +256,8 @@ class Trace(TorchFunctionMode):
             )
         return copies[call.chunk]
 
-    def _cell_of_common(self, tensor: Tensor, call: Call) -> Cell:
-        own = self.batch.passes.get(call.chunk)
-        if own is None or not own.is_queued:
-            return Cell(tensor)
+    def _copy_of_common(self, tensor: Tensor, call: Call) -> Cell:
+        """For a queued call."""
         if call.written:  # the tensor itself may be about to become a placeholder
             return Cell(tensor.clone())
         noted = cast(_Common, self._common.get(tensor))

@@ -33,7 +33,7 @@ class Value:
 
     @property
     def all_needs(self) -> frozenset[int]:
-        return self.needs | self.added
+        return self.needs | self.added if self.added else self.needs
 
 
 class _Postponed(NamedTuple):
