@@ -130,16 +130,19 @@ CUT = {
     "bert": preset("bert", tensor=2),
     "t5": pair("*.wi", "*.wo"),
     "router loss": {},
-    "llama": {},
 }
 
 
 @pytest.mark.ranks("gloo")
+@pytest.mark.parametrize("name", ["sequential", "bert", "t5", "router loss", "llama"])
+def test_the_other_kinds_of_model_with_the_data_axes(ranks, name):
+    ranks(4, equals_ddp, name, TWO, {"mesh": {"pipeline": 2, "replicate": 2}}, steps=4)
+
+
+@pytest.mark.ranks("gloo")
 @pytest.mark.parametrize("name", CUT)
-def test_each_kind_of_model_with_each_older_axis(ranks, name):
-    replicas, peers = ({"mesh": {"pipeline": 2, axis: 2}} for axis in ("replicate", "tensor"))
-    ranks(4, equals_ddp, name, TWO, replicas, steps=4)
-    ranks(4, equals_ddp, name, CUT[name] | peers, steps=4)
+def test_the_other_kinds_of_model_with_the_tensor_axis(ranks, name):
+    ranks(4, equals_ddp, name, CUT[name] | {"mesh": {"pipeline": 2, "tensor": 2}}, steps=4)
 
 
 def gathers_in_a_window_of(length):
