@@ -64,7 +64,7 @@ class SavedInputs:
         self._known: dict[int, tuple[weakref.ref[Tensor], weakref.ref[_Saved]]] = {}
 
     def __deepcopy__(self, memo: object) -> "SavedInputs":
-        return SavedInputs(self._host)
+        return self
 
     def end_forward(self) -> None:
         self._last = None

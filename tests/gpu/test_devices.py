@@ -42,6 +42,10 @@ def jobs(size, device):
     for name in ("OwnAutogradFunction", "EachRankUsesOtherWeights", "GradientPenaltyOnWeights"):
         yield HABITS[name][0], vectors, {}, {}
     yield noisy(Boxed), vectors, {"activation_checkpointing": True}, {}
+    if device.type == "cuda":  # tests/offload has these on CPU ranks
+        for offload in ("optimizer", "all"):
+            sharding = {"offload": offload, "activation_checkpointing": True}
+            yield llama, tokens, sharding, {"gradient_clip_val": 0.5}
     if size > 1:
         yield stack, vectors, mixed(mesh), {}
         yield *recommender(mesh), {}

@@ -7,6 +7,7 @@ kernels or their workspaces.
 | File | Job |
 |---|---|
 | `build.py` | Compiles `native/`, and gives child processes the device |
+| `native/streams.h` | Streams, events, and copies from and to pinned memory that are under way |
 | `cuda.py` | `torch.cuda`, and the record of the host's waits for the device |
 | `cuda_only.py` | Kernels that the CPU lacks |
 | `nccl.py` | The process group, and NCCL's rules |
