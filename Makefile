@@ -31,7 +31,7 @@ gpu-check:  ## On a machine with cards. It installs nothing, and writes gpu-chec
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 bench: install  ## Every figure in docs/performance.md; DEVICE=cuda uses the cards
-	for name in speed pipeline sequence host memory checkpoints; do \
+	for name in speed pipeline sequence experts host memory checkpoints; do \
 	    $(BIN)/python -m benchmarks.$$name --device $(DEVICE) || exit; done
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.dry_run

@@ -187,14 +187,8 @@ def highest(value):
     return max(values)
 
 
-def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments):
-    ranks = dist.get_world_size()
-    module, strategy = contender(name, ranks)
-    generator = torch.Generator().manual_seed(
-        0 if any(kind in name for kind in ONE_BATCH) else dist.get_rank()
-    )
-    batches = torch.randint(size.words, (steps, BATCH, size.tokens), generator=generator)
-    trainer = pl.Trainer(
+def quiet_trainer(strategy, device, callbacks, **arguments):
+    return pl.Trainer(
         strategy=strategy,
         accelerator=device,
         callbacks=callbacks,
@@ -203,8 +197,18 @@ def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments)
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
-        **{"devices": ranks, "max_epochs": 1, **arguments},
+        **{"devices": dist.get_world_size(), "max_epochs": 1, **arguments},
     )
+
+
+def fit(name, size, steps, callbacks, device="cpu", ckpt_path=None, **arguments):
+    ranks = dist.get_world_size()
+    module, strategy = contender(name, ranks)
+    generator = torch.Generator().manual_seed(
+        0 if any(kind in name for kind in ONE_BATCH) else dist.get_rank()
+    )
+    batches = torch.randint(size.words, (steps, BATCH, size.tokens), generator=generator)
+    trainer = quiet_trainer(strategy, device, callbacks, **arguments)
     trainer.fit(
         module(size), torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=ckpt_path
     )

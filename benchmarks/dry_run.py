@@ -1,6 +1,6 @@
 """How soon a dry run gives its verdict, and how close its predicted peak is.
 
-python -m benchmarks.dry_run [llama] [numerics] [peaks]
+python -m benchmarks.dry_run [llama] [experts] [numerics] [peaks]
 """
 
 import subprocess
@@ -43,6 +43,11 @@ def llama() -> None:
     timed("70B on 1 node is refused", f"{job} check.stages=[plan,capacity] trainer.num_nodes=1", 1)
     timed("70B on 64 nodes, with numerics", job)
     timed("405B on 2,048 nodes, with numerics", "recipe=llama_405b")
+
+
+def experts() -> None:
+    timed("Mixtral 8x7B on 8 nodes, with numerics", "recipe=mixtral")
+    timed("DeepSeek-V3 on 256 nodes, with numerics", f"recipe={ROOT}/benchmarks/deepseek_v3.yaml")
 
 
 def numerics() -> None:

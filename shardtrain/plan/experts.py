@@ -12,7 +12,16 @@ from shardtrain.plan.config import ShardingConfig
 from shardtrain.plan.layers import integer_attributes
 from shardtrain.plan.layout import TensorCut
 from shardtrain.plan.mesh import Mesh
-from shardtrain.plan.model import Matches, Model, Weight, ancestors, joined, parent, unnumbered
+from shardtrain.plan.model import (
+    Matches,
+    Model,
+    Weight,
+    ancestors,
+    is_linear,
+    joined,
+    parent,
+    unnumbered,
+)
 from shardtrain.plan.placement import even_spans
 from shardtrain.plan.plan import EXPERT_STYLE, ExpertsPlan
 from shardtrain.plan.rules import Rule
@@ -127,10 +136,11 @@ def _by_rules(model: Model, styling: Matches) -> Iterator[_Found]:
 def _holder(model: Model, rule: Rule, weight: str) -> str:
     """A glob may name the module of experts, or its weights or members."""
     outermost_first = reversed([weight, *filter(None, ancestors(weight))])
-    name = next(n for n in outermost_first if any(fnmatchcase(n, glob) for glob in rule.match))
-    if name not in model.modules:
-        return parent(name)
-    is_member = isinstance(model.modules[parent(name)], _LISTS)
+    matched = next(n for n in outermost_first if any(fnmatchcase(n, glob) for glob in rule.match))
+    name = matched if matched in model.modules else parent(matched)
+    if is_linear(model.modules[name]):  # which holds no stack
+        return next((up for up in ancestors(name) if isinstance(model.modules[up], _LISTS)), name)
+    is_member = isinstance(model.modules[parent(name)], _LISTS) and name == matched
     return parent(name) if is_member and not isinstance(model.modules[name], _LISTS) else name
 
 

@@ -48,6 +48,7 @@ class _Layer:
     values: Sequence[Tensor]
     token: Tensor
     records: bool
+    rounds: int = 0
 
 
 class ListedExperts(Experts):
@@ -102,6 +103,7 @@ class ListedExperts(Experts):
 
     def _round(self, layer: _Layer, expert: int | None, tensor: Tensor) -> Tensor:
         world, records = self.world, torch.is_grad_enabled()
+        layer.rounds += 1
         program = partial(self._travel, layer, expert, records)
         host, device = world.random_state()
         states = [host] if device is None else [host, device]
@@ -124,7 +126,7 @@ class ListedExperts(Experts):
         *rest: Tensor,
     ) -> Program:
         values, states = rest[: len(layer.values)], rest[len(layer.values) :]
-        ranks, name = self.plan.cut.expert_ranks, self.plan.name
+        ranks, name = self.plan.cut.expert_ranks, f"{self.plan.name} (call {layer.rounds})"
         own, owner = self.plan.cut.slice_of(at), self._owner_of(expert)
         form = None
         if expert is not None:
@@ -244,4 +246,10 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            raise ShardingError(
+                "sharding.mesh.expert: a list of experts has no second-order gradients, since ranks"
+                " would go through them in different orders. Stack the experts' weights, or leave"
+                " out create_graph."
+            )
         return gradient, torch.empty_like(ctx.saved_tensors[0])

@@ -1,0 +1,194 @@
+"""What a job does around its experts: precision, penalties, logs, generation and mistakes."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers import Logger
+from torch import nn
+
+from shardtrain import ShardingError, deferred_init, full_state_dict
+from shardtrain.strategy.expert_load import ExpertLoad
+from tests.experts.support import (
+    RULE,
+    STACKED_RULES,
+    Layer,
+    ListLayer,
+    Stacked,
+    family,
+    few_tokens,
+    listed,
+    net,
+)
+from tests.models import labelled_loss, squared, tokens
+from tests.training import Task, assert_equals_ddp, ddp_state, own_device, train
+
+pytestmark = pytest.mark.ranks("gloo")
+EXPERT = {"mesh": {"expert": 2}}
+KINDS = (net, STACKED_RULES), (partial(net, ListLayer, listed), RULE)
+
+
+def penalised(model, batch):
+    """Reads every weight whole, with a factor that differs between ranks."""
+    penalty = sum((p * p.sin()).sum() for p in model.parameters())
+    return squared(model, batch) + 0.01 * batch.abs().mean() * penalty
+
+
+def with_a_gradient_penalty(model, batch):
+    loss = squared(model, batch := batch.clone().requires_grad_())
+    return loss + torch.autograd.grad(loss, batch, create_graph=True)[0].square().sum()
+
+
+def with_a_teacher(model, batch):
+    with torch.no_grad():
+        target = copy.deepcopy(model)(batch * 2)
+    return (model(batch) - target).square().mean()
+
+
+def unusual_steps():
+    def check(kind, loss, **arguments):
+        make, rules = kind
+        assert_equals_ddp(lambda: Task(make(), loss), few_tokens, EXPERT | rules, **arguments)
+
+    for kind in KINDS:
+        check(kind, penalised, steps=2, gradient_clip_val=1.0)
+        check(kind, with_a_teacher, steps=2)
+    check(KINDS[0], with_a_gradient_penalty, steps=2, gradient_clip_val=1.0)
+    check(KINDS[1], squared, precision="bf16-mixed")
+
+
+def test_whole_reads_second_order_copies_and_autocast(ranks):
+    ranks(2, unusual_steps)
+
+
+def starts_deferred_and_generates():
+    def task():
+        torch.manual_seed(0)
+        return Task(family("mixtral", output_router_logits=False), labelled_loss)
+
+    def deferred():
+        with deferred_init():
+            return task()
+
+    module, plain = train(deferred, tokens, EXPERT), task()
+    plain.load_state_dict(full_state_dict(module))
+    prompt = torch.full((1, 2), 5 + dist.get_rank(), device=own_device())
+    options = {"min_new_tokens": 3, "max_new_tokens": 3}
+    assert torch.equal(*(one.net.generate(prompt, **options) for one in (module, plain)))
+
+
+def test_a_deferred_start_and_generation(ranks):
+    ranks(2, starts_deferred_and_generates)
+
+
+class Recorded(Logger):
+    name, version = "recorded", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(metrics)
+
+    def log_hyperparams(self, params):
+        pass
+
+
+def logged_and_counted(make, rules):
+    """The count comes from a hook on the router, under DDP."""
+    counted = torch.zeros(2, 5)
+
+    def count(number, router, inputs, logits):
+        counted[number] += logits.topk(2).indices.flatten().bincount(minlength=5)
+
+    def hooked():
+        model = make()
+        for number, layer in enumerate(model[1:]):
+            layer.router.register_forward_hook(partial(count, number))
+        return Task(model, squared)
+
+    ddp_state(hooked, few_tokens)
+    dist.all_reduce(counted)
+    arguments = {"logger": (logger := Recorded()), "callbacks": [ExpertLoad(every_n_steps=3)]}
+    sharding = EXPERT | rules | {"activation_checkpointing": True}
+    train(lambda: Task(make(), squared), few_tokens, sharding, **arguments)
+    return logger.rows, counted
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=["stacked", "listed"])
+def test_the_load_of_each_expert_and_rank_is_logged(ranks, kind):
+    [row], counted = ranks(2, logged_and_counted, *kind)[0]
+    by_rank = [counted[:, :3].sum().item(), counted[:, 3:].sum().item()]
+    assert [
+        [row[f"experts/net.{n}.experts/{e}"] for e in range(5)] for n in (1, 2)
+    ] == counted.tolist()
+    assert [row["experts/rank_0"], row["experts/rank_1"]] == by_rank
+    assert row["experts/imbalance"] == pytest.approx((counted.max() / counted.mean()).item())
+    assert row["experts/rank_imbalance"] == pytest.approx(2 * max(by_rank) / sum(by_rank))
+
+
+class Normalising(Stacked):
+    def forward(self, x, weights, ids):
+        return super().forward(x, weights / weights.sum(-1, keepdim=True), ids)
+
+
+class Dropping(Stacked):
+    def forward(self, x, weights, ids):
+        return nn.functional.dropout(super().forward(x, weights, ids))
+
+
+class Storing(Stacked):
+    def forward(self, x, weights, ids):
+        self.penalty = x.square().mean()
+        return super().forward(x, weights, ids)
+
+
+class Unrouted(Layer):
+    def mix(self, x, weights, ids):
+        return self.experts(x)
+
+
+def with_a_hook():
+    model = net()
+    model[1].experts.up.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return model
+
+
+def own_gradient(model, batch):
+    return torch.autograd.grad(squared(model, batch), model[1].experts.up, create_graph=True)[
+        0
+    ].sum()
+
+
+def refusals():
+    cases = {
+        "taken one at a time": (partial(net, experts=Normalising), STACKED_RULES, squared),
+        "draws random numbers": (partial(net, experts=Dropping), STACKED_RULES, squared),
+        "writes its tensor penalty": (partial(net, experts=Storing), STACKED_RULES, squared),
+        "is called with torch.float32": (partial(net, Unrouted), STACKED_RULES, squared),
+        "tensor hook or": (with_a_hook, STACKED_RULES, squared),
+        "or torch.autograd.grad": (net, STACKED_RULES, own_gradient),
+        "no second-order": (*KINDS[1], with_a_gradient_penalty),
+    }
+    for words, (make, rules, loss) in cases.items():
+        with pytest.raises(ShardingError, match=words):
+            train(lambda make=make, loss=loss: Task(make(), loss), few_tokens, EXPERT | rules)
+
+
+def test_experts_that_would_train_wrongly_are_refused(ranks):
+    ranks(2, refusals)
+
+
+def skips_a_layer():
+    def loss(model, batch):
+        return squared(model if dist.get_rank() else model[::2], batch)
+
+    with pytest.raises(ShardingError, match="same layers of experts"):
+        train(lambda: Task(net(), loss), few_tokens, EXPERT | STACKED_RULES)
+
+
+def test_a_rank_that_skips_experts_is_an_error_and_no_hang(ranks):
+    ranks.alone(2, skips_a_layer)
