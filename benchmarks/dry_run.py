@@ -89,7 +89,7 @@ def peaks() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (llama, numerics, peaks)}
+    parts = {part.__name__: part for part in (llama, experts, numerics, peaks)}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(parts)}.")
     for name in sys.argv[1:] or parts:

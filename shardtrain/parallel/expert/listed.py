@@ -27,7 +27,7 @@ from shardtrain.tensor.activation import Activation, plain
 from shardtrain.tensor.shard import Args, Function, Kwargs
 
 T = TypeVar("T")
-_MESSAGE_BYTES = 8192  # the CPU's generator takes 5,056
+_MESSAGE_BYTES = 12288  # room for two generators like the CPU's, of 5,056
 
 
 class _Form(NamedTuple):
@@ -195,6 +195,7 @@ def exchange_values(
 ) -> Generator[Exchange, Tensor, list[T]]:
     """One small value to each expert rank, and one from each."""
     data = b"".join(pickle.dumps(value).ljust(_MESSAGE_BYTES) for value in values)
+    assert len(data) == len(values) * _MESSAGE_BYTES
     rows, ones = _as_tensor(data).view(len(values), -1).to(device), [1] * len(values)
     rows = yield Exchange(rows, "expert", Routing(tag), ones, ones)
     return list(map(pickle.loads, _as_bytes(rows.cpu().unbind())))
