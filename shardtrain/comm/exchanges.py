@@ -109,7 +109,8 @@ class _InTurns(torch.autograd.Function):
                 if gradient is not None and own.requires_grad
             ]
             if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True)
+                roots, given = zip(*pairs, strict=True)
+                torch.autograd.backward(roots, given, retain_graph=True)
             return None, None, None, *(_take_gradient(world, by_rank) for by_rank in inputs)
 
 

@@ -51,7 +51,8 @@ def plan_experts(
     styling = {rule: names for rule, names in matches.items() if rule.parallel}
     found = {one.name: one for one in _by_model(model, styling)}
     found |= {one.name: one for one in _by_rules(model, styling)}
-    plans, splits = [], {}
+    plans = []
+    splits: dict[Weight, Split] = {}
     for one in found.values():
         obstacle = _obstacle(model, one, specs)
         if obstacle and (mesh.expert > 1 or not one.claim.from_model):

@@ -19,6 +19,7 @@ from tests.cli.jobs import Points, SelfFeeding
 from tests.cli.support import train
 from tests.docs.pages import FENCED, PAGES, blocks
 from tests.dryrun.support import loader
+from tests.experts.support import family
 from tests.ranks import on_cpu_ranks
 from tests.training import Task, quiet_trainer
 
@@ -41,8 +42,13 @@ class Everything(nn.Module):
 
 @pytest.mark.parametrize("text", having("yaml", "defaults:", present=False))
 def test_a_sharding_config_passes_a_dry_run(text):
+    def task():
+        if "expert" in text:
+            return Task(family("mixtral"), models.labelled_loss)
+        return Task(Everything(), nn.Module.__call__)
+
     report = shardtrain.dry_run(
-        lambda: Task(Everything(), nn.Module.__call__),
+        task,
         sharding=yaml.safe_load(text),
         world_size=2 if "shares" in text else 4,
         train_dataloaders=loader(models.tokens),

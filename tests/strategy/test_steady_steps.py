@@ -31,6 +31,12 @@ NARROW = {
     "llama_8b": NARROW_LLAMA,
     "llama_8b_128k": [*NARROW_LLAMA, "sharding.mesh.context=2"],
     "llama_70b": [*NARROW_LLAMA, "sharding.mesh.tensor=2"],
+    "mixtral": [
+        *NARROW_LLAMA,
+        "model.config.model_type=mixtral",
+        "model.config.num_hidden_layers=4",
+        "sharding.mesh.expert=2",
+    ],
     "smollm2_lora": [*NARROW_LLAMA, "model.config.num_hidden_layers=30"],
 }
 PIPELINED = {"llama_405b"}  # whose stages meet for each window, as tests/pipeline counts
