@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
@@ -33,6 +34,10 @@ class Format(ABC):
     def keeps_rows_apart(self, layer: nn.Module) -> bool:
         """Whether the layer's output for each row of its input depends on no other row."""
         return isinstance(layer, nn.Linear)
+
+    def with_fixed_sizes(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """Around a forward that is only measured, in which no size may depend on a value."""
+        return nullcontext()
 
 
 class Field(NamedTuple):

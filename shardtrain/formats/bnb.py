@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
 from torch import Tensor, nn
 
 from shardtrain.formats.base import AsClass, Format, Parts
+from shardtrain.patching import patched
 
 
 @dataclass(frozen=True)
@@ -124,3 +126,8 @@ class EightBit(Format):
     def keeps_rows_apart(self, layer: Any) -> bool:
         """With a threshold, an outlier in one row takes its column out of the others too."""
         return type(layer).forward is Linear8bitLt.forward and not layer.state.threshold
+
+    def with_fixed_sizes(self, layer: Any) -> AbstractContextManager[None]:
+        """As if no input had an outlier."""
+        is_linear = isinstance(layer, Linear8bitLt)
+        return patched(layer.state, "threshold", 0.0) if is_linear else nullcontext()

@@ -34,11 +34,11 @@ def fit(make_module, strategy, epochs, ckpt_path=None, save_to=None):
 
 def save_and_resume(llama, other, kind, folder):
     """Over other weights, so that every part must come from the checkpoint."""
-    own, others = (partial(qlora, one, kind, deferred=True) for one in (llama, other))
+    own, others = (partial(qlora, one, kind) for one in (llama, other))
     expected = full_state_dict(fit(own, None, 2))
     first = fit(own, None, 1, save_to=folder / "first.ckpt")
     pipeline = {"mesh": {"pipeline": 2}} if kind == "nf4" else None
-    fit(others, PLACED, 1, folder / "first.ckpt", folder / "placed.ckpt")
+    fit(partial(others, deferred=True), PLACED, 1, folder / "first.ckpt", folder / "placed.ckpt")
     resumed = fit(others, pipeline, 2, folder / "placed.ckpt")
     assert_same(full_state_dict(resumed), expected)
     first.net.save_pretrained(folder / "saved")

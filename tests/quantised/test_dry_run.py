@@ -36,3 +36,14 @@ def test_qlora_on_llama_70b_fits_two_cards_of_24_gib(tmp_path):
     whole = 68_451_041_280 * 4.127 / 8 + 4 * (2 * 128256 * 8192 + plan["trainable_parameters"])
     assert sum(plan["weight_bytes_per_rank"]) == pytest.approx(whole, rel=1e-3)
     assert capacity["peak_bytes"] < 0.9 * 24 * 2**30 < capacity["host_peak_bytes"]
+
+
+def test_capacity_follows_8_bit_inference_whose_sizes_depend_on_outliers(llama):
+    report = dry_run(
+        lambda: qlora(llama, "int8").eval(),
+        sharding=None,
+        world_size=2,
+        train_dataloaders=loader(tokens),
+        check={"stages": ["capacity"], "memory": "1GiB"},
+    )
+    assert report.ok and facts(report, "capacity")["peak_bytes"], report.unchecked

@@ -1,11 +1,13 @@
 """What a layer does differently once its quantised weights are packed and sharded."""
 
 from collections import OrderedDict
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.engine.forwards import Checkpointed, Forward
 from shardtrain.engine.quantised.part import Part
@@ -133,10 +135,13 @@ class _QuantisedForward(Forward):
         for weight in weights_of(layer).values():
             weight.refuse_other_bytes()
         formats = [weight.format for weight in weights_of(layer).values()]
-        if len(args) == 1 and not kwargs and all(own.keeps_rows_apart(layer) for own in formats):
-            return self._by_rows(args[0], [])
-        args, kwargs = plain((args, kwargs))
-        return self._run(args, kwargs, [])
+        by_rows = len(args) == 1 and all(own.keeps_rows_apart(layer) for own in formats)
+        with ExitStack() as stack:
+            for own in formats if _torch.is_faking() else ():
+                stack.enter_context(own.with_fixed_sizes(layer))
+            if by_rows and not kwargs:
+                return self._by_rows(args[0], [])
+            return self._run(plain(args), plain(kwargs), [])
 
     def _by_rows(self, rows: Tensor, splits: list[Split]) -> Any:
         if isinstance(rows, SequenceShard) and (split := rows.state.split).dim < rows.ndim - 1:
