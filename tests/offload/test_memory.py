@@ -7,11 +7,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
+from shardtrain.dryrun.fabric.script import Script
 from shardtrain.engine import host_step
 from shardtrain.patching import patched
 from tests import models
 from tests.dryrun.measuring import adamw, capacity
 from tests.dryrun.support import assert_passes, facts, loader, numerics, stack
+from tests.dryrun.test_fabric_jobs import HEAD, START, without_numerics
 from tests.dryrun.test_report import command
 from tests.ranks import on_stand_in
 from tests.training import Task, quiet_trainer
@@ -75,6 +77,18 @@ def test_the_dry_run_counts_the_host_apart():
     assert on_host["optimizer_state"] == pytest.approx(2 * state["weights"], rel=0.01)
     assert state["weights"] < on_host["weights"] < 2 * state["weights"]  # pinned, and so rounded
     assert found["host_peak_bytes"] == sum(on_host.values()) > sum(state.values())
+
+
+def test_a_fabric_script_gets_the_hosts_figure_too(tmp_path):
+    body = (
+        "with fabric.init_module():\n"
+        "    model = nn.Sequential(*(nn.Linear(2**13, 2**13, bias=False) for _ in range(16)))\n"
+        "model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))\n"
+        "train(fabric, model, optimizer, lambda step: torch.ones(1, 2**13))"
+    )
+    (path := tmp_path / "loop.py").write_text(HEAD + START.format({"offload": "all"}, "") + body)
+    found = facts(without_numerics(Script(str(path))), "capacity")
+    assert found["peak_bytes"] < 2**31 and found["host_peak_parts"]["optimizer_state"] == 2**32
 
 
 def test_a_cpu_job_has_one_memory():
