@@ -12,10 +12,10 @@ demo: install  ## Train the small GPT; ARGS="..." adds overrides
 test: install  ## The tests, less the slow ones; ARGS="..." goes to pytest
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-native: install  ## Those with real ranks again, on the collectives that NCCL gets
+test-native: install  ## Some of them again, on the collectives that NCCL gets
 	$(BIN)/python -m pytest -m "not slow" --ranks=native $(ARGS)
 
-test-stand-in: install  ## And on a stand-in for CUDA and NCCL, which needs g++ and torch's CPU build
+test-stand-in: install  ## Those with real ranks on a stand-in for CUDA and NCCL, which needs g++ and torch's CPU build
 	$(BIN)/python -m pytest -m "not slow" --ranks=stand-in $(ARGS)
 
 test-slow: install  ## The others: real launchers, installs and pretrained models

@@ -1,11 +1,12 @@
 import gc
 import os
 import tempfile
+from contextlib import closing
 
 import pytest
 import torch
 
-from tests.ranks import KINDS, Ranks
+from tests.ranks import KINDS, ON_CUDA, Ranks
 from tests.stand_in import build
 
 torch.set_num_threads(1)  # as on the test ranks: kernels round differently with more
@@ -38,14 +39,19 @@ def pytest_collection_finish():
 
 
 def _kinds(item):
-    """A test with real ranks runs on every kind, unless it is marked."""
+    """Unless it is marked, a test with real ranks meets native collectives on CUDA ranks alone."""
     if mark := item.get_closest_marker("ranks"):
         return mark.args
-    return KINDS if "ranks" in item.fixturenames else KINDS[:1]
+    return ("gloo", *ON_CUDA) if "pools" in item.fixturenames else ("gloo",)
 
 
 @pytest.fixture(scope="session")
-def ranks(pytestconfig):
-    pools = Ranks(pytestconfig.getoption("--ranks"))
+def pools(pytestconfig):
+    with closing(Ranks(pytestconfig.getoption("--ranks"))) as pools:
+        yield pools
+
+
+@pytest.fixture
+def ranks(pools):
     yield pools
-    pools.close()
+    pools.retire_crowded_pools()

@@ -2,6 +2,7 @@
 
 import faulthandler
 import io
+import math
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +24,10 @@ import torch.distributed as dist
 KINDS = ("gloo", "native", "stand-in", "gpu")
 ON_CUDA = KINDS[2:]
 TIMEOUT = 240  # seconds until a call counts as hung; on a busy machine the longest takes 100
+_MOST_THREADS = 64  # of a rank
+on_gloo = pytest.mark.ranks("gloo")
 on_cpu_ranks = pytest.mark.ranks(*KINDS[:2])
+on_every_kind = pytest.mark.ranks(*KINDS)
 on_stand_in = pytest.mark.ranks("stand-in")
 
 _context = multiprocessing.get_context("forkserver")
@@ -69,6 +74,11 @@ class Ranks:
         with closing(_Pool(size, self.kind)) as pool:
             return pool.run((function, args, {}), timeout, wanted=1)[0]
 
+    def retire_crowded_pools(self):
+        """Each mesh leaves process groups behind, and each of those wakes 100 times a second."""
+        for size in [size for size, pool in self._pools.items() if pool.threads > _MOST_THREADS]:
+            self._pools.pop(size).close()
+
     def close(self):
         while self._pools:
             self._pools.popitem()[1].close()
@@ -109,6 +119,11 @@ class _Pool:
                 if not succeeded:
                     raise RankError(f"rank {rank} raised:\n{results[rank]}")
         return [results[rank] for rank in sorted(results)]
+
+    @property
+    def threads(self):
+        first = self._processes[0]
+        return psutil.Process(first.pid).num_threads() if first.is_alive() else math.inf
 
     def _stacks(self):
         files = sorted(Path(self._folder.name).glob("*.stacks"))

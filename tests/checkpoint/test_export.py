@@ -18,9 +18,9 @@ from tests.training import Task, batches, quiet_trainer
 
 
 @pytest.fixture(scope="module")
-def trained(ranks, tmp_path_factory):
+def trained(pools, tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "a.ckpt"
-    return path, ranks(3, fit, 2, save_to=path, job={"optimizer": "SGD"})[0]
+    return path, pools(3, fit, 2, save_to=path, job={"optimizer": "SGD"})[0]
 
 
 def assert_same(weights, expected):

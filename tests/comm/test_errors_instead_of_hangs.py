@@ -224,6 +224,9 @@ class Dying(shardtrain.ShardedStrategy):
         super().setup_environment()
 
 from tests.cli.jobs import SelfFeeding
+from tests.ranks import on_every_kind
+
+pytestmark = on_every_kind
 pl.Trainer(strategy=Dying(), accelerator="cpu", devices=2, barebones=True).fit(SelfFeeding())
 """
 

@@ -7,7 +7,10 @@ import torch.distributed as dist
 from shardtrain.comm.simulated import simulate
 from shardtrain.errors import OutOfStepError
 from shardtrain.plan.mesh import Mesh
+from tests.ranks import on_every_kind
 from tests.training import world_of
+
+pytestmark = on_every_kind
 
 RING = {0: 1, 1: 2, 2: 0}
 CHAIN = {0: 1, 1: 2}

@@ -20,7 +20,7 @@ from tests.cli.support import train
 from tests.docs.pages import FENCED, PAGES, blocks
 from tests.dryrun.support import loader
 from tests.experts.support import family
-from tests.ranks import on_cpu_ranks
+from tests.ranks import on_gloo
 from tests.training import Task, quiet_trainer
 
 
@@ -111,7 +111,7 @@ def on_a_sharded_model(text):
         for text in block.values
     ],
 )
-@on_cpu_ranks
+@on_gloo
 def test_python_runs(ranks, tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     Path("sharding.yaml").write_text("mesh: {replicate: 2}")

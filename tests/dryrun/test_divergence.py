@@ -25,7 +25,7 @@ from shardtrain.plan.config import load_config
 from tests import models
 from tests.dryrun.measuring import adamw, capacity
 from tests.dryrun.support import Stepping, assert_caught, assert_passes, doubts, facts, numerics
-from tests.ranks import on_cpu_ranks
+from tests.ranks import on_gloo
 from tests.training import Task
 
 
@@ -117,14 +117,14 @@ def test_the_simulator_notices_ranks_that_run_different_code(name):
 
 
 @pytest.mark.parametrize("name", CHOICES)
-@on_cpu_ranks
+@on_gloo
 def test_real_ranks_are_compared_while_they_run_different_code(ranks, name):
     stage = ranks(2, on_real_ranks, name)[0]
     assert (stage.outcome, stage.problems, stage.unchecked) == ("passed", [], [])
     assert stage.facts["divergent_batches"]
 
 
-@on_cpu_ranks
+@on_gloo
 def test_a_wrong_gradient_is_caught_while_ranks_run_different_code(ranks):
     stage = ranks(2, on_real_ranks, "number", 2)[0]
     assert "In batch 1, the gradient of" in stage.problems[0]

@@ -17,7 +17,7 @@ from shardtrain.plan.config import load_config
 from tests import models
 from tests.dryrun.support import SPLIT_MLP, block_with, loader, stack
 from tests.models import CASES
-from tests.ranks import on_cpu_ranks
+from tests.ranks import on_gloo
 
 
 def dropping():
@@ -52,7 +52,7 @@ def on_real_ranks(name):
 
 
 @pytest.mark.parametrize("name", JOBS)
-@on_cpu_ranks
+@on_gloo
 def test_simulated_ranks_give_the_numbers_of_real_ones(ranks, name):
     mesh = job(name).mesh
     real, stage = ranks(mesh.size(), on_real_ranks, name)[0]

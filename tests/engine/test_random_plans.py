@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tests.ranks import on_every_kind
 from tests.simulation import assert_simulation_equals_unsharded
 from tests.training import Task, assert_equals_ddp, noting
 
@@ -120,6 +121,7 @@ def random_job_equals_ddp(seed):
     assert_equals_ddp(*random_job(seed, [mesh for mesh in MESHES if prod(mesh) == 4]))
 
 
+@on_every_kind
 @pytest.mark.parametrize("seed", range(4))
 def test_random_plans_on_real_ranks(ranks, seed):
     ranks(4, random_job_equals_ddp, seed)

@@ -19,7 +19,6 @@ from tests.models import squared
 from tests.sequence.support import masked_loss, padded_tokens
 from tests.training import Task, assert_equals_ddp
 
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")
 EXPERT = {"mesh": {"expert": 2}}
 RECOMPUTED = {"activation_checkpointing": True}
 
@@ -73,7 +72,6 @@ def test_a_users_own_layer_needs_one_rule(ranks, kind, preference):
     ranks(2, own_layer_equals_ddp, kind, preference, EXPERT, EXPERT | RECOMPUTED)
 
 
-@pytest.mark.ranks("gloo", "native", "stand-in", "gpu")
 @pytest.mark.parametrize("axis", ["shard", "replicate", "tensor", "context", "pipeline"])
 def test_experts_with_each_other_axis(ranks, axis):
     mesh = {"mesh": {"expert": 2, axis: 4 if axis == "shard" else 2}}

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import pytest
 import torch
 from torch import nn
 
@@ -11,8 +10,6 @@ from shardtrain.patching import patched
 from tests.models import Stack, squared
 from tests.pipeline.support import TWO, WINDOWS
 from tests.training import Task, assert_equals_ddp, train, world_of
-
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")
 
 RECOMPUTING = TWO | {"activation_checkpointing": True}
 

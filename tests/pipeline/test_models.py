@@ -15,8 +15,6 @@ from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS
 from tests.strategy.test_layouts import preset
 from tests.training import Task, assert_equals_ddp, train, world_of
 
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
-
 WIDE = {"initializer_range": 0.2}  # so that clipped gradients still move every weight
 
 

@@ -32,8 +32,6 @@ from tests.training import (
     train,
 )
 
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")  # sends and receives have no native form
-
 
 class Logging(Stepping):
     def __init__(self):

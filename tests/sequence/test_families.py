@@ -22,8 +22,6 @@ from tests.sequence.support import (
 from tests.strategy.test_layouts import preset
 from tests.training import Task, assert_equals_ddp, ddp_state, train
 
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")
-
 WINDOWED = {"sliding_window": 3}
 FAMILIES = {
     "llama": (partial(models.llama, **WIDE), {}),
@@ -75,7 +73,6 @@ def llama_equals_ddp(*layouts, loss=labelled_loss, batch=tokens, config=None, **
 EVERYTHING = CHUNKED | SELECTIVE | {"sequence_parallel": True}
 
 
-@pytest.mark.ranks("gloo", "native", "stand-in", "gpu")
 @pytest.mark.parametrize("axis", ["shard", "replicate", "tensor", "pipeline"])
 def test_context_with_each_other_axis(ranks, axis):
     mesh = {"mesh": {"context": 2, axis: 2}}

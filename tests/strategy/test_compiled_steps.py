@@ -10,11 +10,11 @@ import torch
 
 from shardtrain import comm, full_state_dict
 from tests.models import Stack, squared, vectors
-from tests.ranks import on_cpu_ranks
+from tests.ranks import on_gloo
 from tests.strategy import fabric_loops as loops
 from tests.training import Task, ddp_state, train
 
-pytestmark = on_cpu_ranks
+pytestmark = on_gloo
 compiled = partial(torch.compile, backend="eager")
 
 

@@ -11,8 +11,10 @@ from torch import nn
 
 from shardtrain import ShardedStrategy, ShardingError
 from tests.models import Stack, vectors
-from tests.ranks import expect_a_stuck_collective
+from tests.ranks import expect_a_stuck_collective, on_every_kind
 from tests.training import Task, assert_equals_ddp, batches, noting, quiet_trainer
+
+pytestmark = on_every_kind
 
 WIDTH = vectors().shape[-1]
 UNITS = {"units": ["net.blocks.*", "net.heads.*", "net.tower"]}

@@ -12,9 +12,11 @@ from torch import nn
 
 from tests import models
 from tests.models import Stack, labelled_loss, squared, tokens, vectors
-from tests.ranks import on_cpu_ranks
+from tests.ranks import on_cpu_ranks, on_every_kind
 from tests.simulation import assert_simulation_equals_unsharded, shard
 from tests.training import Task, assert_equals_ddp, own_device, train, world_of
+
+pytestmark = on_every_kind
 
 MLP = {
     "in": {"match": "*.up", "parallel": "colwise"},
