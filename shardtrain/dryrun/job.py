@@ -226,6 +226,17 @@ def leaving_no_trace() -> Iterator[None]:
 
 
 @contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For small operations. On a busy machine, each would wait for a thread that has no core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
 def quietly() -> Iterator[None]:
     """Without the libraries' chatter, and without compiling."""
     with ExitStack() as stack:

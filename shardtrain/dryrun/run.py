@@ -13,7 +13,13 @@ from shardtrain import _torch
 from shardtrain.dryrun import planning
 from shardtrain.dryrun.capacity.fit import check_fit_capacity
 from shardtrain.dryrun.in_process import without_real_groups
-from shardtrain.dryrun.job import TrainerJob, fresh_trainer_args, is_cuda, leaving_no_trace
+from shardtrain.dryrun.job import (
+    TrainerJob,
+    fresh_trainer_args,
+    is_cuda,
+    leaving_no_trace,
+    on_one_thread,
+)
 from shardtrain.dryrun.processes import check_numerics_anywhere, check_processes
 from shardtrain.dryrun.report import Report, Stage
 from shardtrain.dryrun.settings import Check, read_check
@@ -117,7 +123,7 @@ def run_stages(
             )
 
         stages = {
-            "capacity": lambda stage: check_fit_capacity(job, plan, check, stage),
+            "capacity": on_one_thread()(partial(check_fit_capacity, job, plan, check)),
             "numerics": lambda stage: check_numerics_anywhere(
                 small(stage), None if check.shrink else plan, check, stage
             ),

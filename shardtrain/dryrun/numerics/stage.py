@@ -1,11 +1,12 @@
 """Gets two runs that can be compared out of the simulator, or says why it cannot."""
 
+from contextlib import nullcontext
 from math import prod
 
 from lightning.pytorch.trainer.states import RunningStage
 
 from shardtrain.dryrun import places
-from shardtrain.dryrun.job import AnyJob, Job, TrainerJob
+from shardtrain.dryrun.job import AnyJob, Job, TrainerJob, on_one_thread
 from shardtrain.dryrun.numerics import free_memory
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.numerics.runs import Run
@@ -17,6 +18,7 @@ from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import Plan
 
+_WORTH_THREADS = 2**20  # elements of a weight
 TRY_PROCESSES = "The processes stage runs it for real: add it to check.stages."
 SHRINK = (
     "Give check.shrink, overrides that make the model and its batches small for this stage, or"
@@ -31,8 +33,10 @@ def check_numerics(
     short = fit_to_machine(job, check.max_ranks, 2, stage)
     runner = SimulatedRunner(short, check.steps)
     try:
-        free_memory.require(bytes_needed(plan or plan_of(short)[1], short, check.steps))
-        return _simulate(runner, stage, may_hand_over="processes" not in check.stages)
+        free_memory.require(bytes_needed(plan := plan or plan_of(short)[1], short, check.steps))
+        is_small = all(prod(p.layout.shape) < _WORTH_THREADS for p in plan.parameters)
+        with on_one_thread() if is_small else nullcontext():
+            return _simulate(runner, stage, may_hand_over="processes" not in check.stages)
     except free_memory.TooLarge as reason:
         stage.give_up(f"The job is too large for this machine: {reason}. {SHRINK}")
         return None
