@@ -33,7 +33,13 @@ DEFAULT_TIMEOUT = timedelta(minutes=30)
 # Added to each group's timeout: ours must come first, since it says where each rank was.
 GROUP_MARGIN = timedelta(seconds=30)
 _SECONDS_FOR_FIRST_CAUSE = 2.0  # Gloo may notice a rank's end before its verdict arrives
-_GRADIENT_AXES: tuple[Axis, ...] = ("shard", "replicate", "gradient")
+_GRADIENT_AXES: tuple[Axis, ...] = (
+    "shard",
+    "replicate",
+    "gradient",
+    "expert_shard",
+    "expert_gradient",
+)
 _TYPES_OF_EVERY_BACKEND = {
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.uint8, torch.int32, torch.int64,
