@@ -187,6 +187,17 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_callers_autocast() -> Iterator[None]:
+    """In a dispatch mode's handler, where torch has turned autocast off for all that it calls."""
+    with torch.overrides.enable_reentrant_dispatch():
+        devices = list(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+    with torch._C._PreserveDispatchKeyGuard():
+        for device in devices:
+            torch.set_autocast_enabled(device, True)
+        yield
+
+
 def tensors_by_rank(tensor: LocalTensor) -> list[Tensor]:
     return [tensor._local_tensors[rank] for rank in range(len(tensor._local_tensors))]
 

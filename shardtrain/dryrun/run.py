@@ -18,7 +18,6 @@ from shardtrain.dryrun.job import (
     fresh_trainer_args,
     is_cuda,
     leaving_no_trace,
-    on_one_thread,
 )
 from shardtrain.dryrun.processes import check_numerics_anywhere, check_processes
 from shardtrain.dryrun.report import Report, Stage
@@ -123,7 +122,7 @@ def run_stages(
             )
 
         stages = {
-            "capacity": on_one_thread()(partial(check_fit_capacity, job, plan, check)),
+            "capacity": lambda stage: check_fit_capacity(job, plan, check, stage),
             "numerics": lambda stage: check_numerics_anywhere(
                 small(stage), None if check.shrink else plan, check, stage
             ),

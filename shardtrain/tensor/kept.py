@@ -79,6 +79,9 @@ class _KeepingAttention(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(func, *args, **kwargs or {})
+        if _torch.is_operator(func) and func.namespace not in ("aten", "c10d", "prim"):
+            with _torch.with_callers_autocast():  # a custom operator's own products round
+                return call()
         if not func.__name__.startswith("_scaled_dot_product"):
             return call()
         # With dropout, leaving it out would shift every later draw.

@@ -16,9 +16,8 @@ from shardtrain.patching import patched
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.tensor.activation import plain
+from shardtrain.tensor.kept import Kept
 from tests.training import noting, own_device, world_of
-
-pytestmark = pytest.mark.ranks("gloo", "stand-in", "gpu")
 
 WORDS, WIDTH = 11, 6  # two ranks divide neither the words nor the positions
 
@@ -302,3 +301,18 @@ def second_order_and_kept():
 
 def test_a_gradient_penalty_and_logits_that_outlive_their_weights(ranks):
     ranks(2, second_order_and_kept)
+
+
+@torch.library.custom_op("tests::product", mutates_args=())
+def product(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return one @ other
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_autocast_reaches_into_a_custom_operator_under_selective_checkpointing(enabled):
+    matrix = torch.randn(3, 3)
+    with torch.autocast("cpu", enabled=enabled):
+        expected = product(matrix, matrix)
+        with Kept(0).running(again=False):
+            torch.testing.assert_close(product(matrix, matrix), expected, rtol=0, atol=0)
+    assert expected.dtype == (torch.bfloat16 if enabled else torch.float32)

@@ -9,7 +9,7 @@ from shardtrain.dryrun import places
 from shardtrain.dryrun.capacity.meter import Meter
 from shardtrain.dryrun.capacity.placeholders import DataDependent, PlaceholderMode
 from shardtrain.dryrun.capacity.routing import assumed_routing, describe_routing
-from shardtrain.dryrun.job import Job
+from shardtrain.dryrun.job import Job, on_one_thread
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.report import Stage, size, some
 from shardtrain.dryrun.settings import Check
@@ -47,6 +47,7 @@ class Attempt:
             self.meter.step_without_a_batch()
 
 
+@on_one_thread()
 def check_capacity(
     run: Callable[[int, bool], Attempt], seen: str, job: Job, plan: Plan, check: Check, stage: Stage
 ) -> None:
