@@ -89,7 +89,8 @@ class Routing(str):
     cure = (
         "With sharding.mesh.expert, ranks run each other's tokens, so all must call the same layers"
         " of experts in one order, also inside gathered(), and use their results in the loss. Give"
-        " all ranks equally many batches, let generate run to one length, or set it to 1."
+        " all ranks equally many batches, let generate run to one length, or set it to 1. A list's"
+        " members may be skipped only within the forward of the module that holds the list."
     )
 
 

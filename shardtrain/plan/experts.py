@@ -1,5 +1,6 @@
 """Which modules hold experts, and which ranks get which of them."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -31,6 +32,7 @@ from shardtrain.plan.values import listed, suggestion
 EP_PLAN = "ep_plan"
 _OF_A_MODULE, _OF_A_WEIGHT = ("ep_dispatch_experts", "moe_tp_experts"), "grouped_gemm"
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_COUNTER = re.compile("(n|num)_(local_|routed_)?experts")
 _FROM_MODEL = Claim(EXPERT, EP_PLAN, from_model=True)
 
 
@@ -205,6 +207,8 @@ def _stacked(
                 f"{found.claim.key}.divide: {found.name} has no attribute {name} that is {count},"
                 f" its number of experts. {suggestion(name, fitting) if fitting else 'Remove it.'}"
             )
+    if not found.claim.from_model:
+        _check_stack(model, found, count, known)
     by_name = (n for n, value in known.items() if value == count and n.lower().endswith("experts"))
     plan = ExpertsPlan(
         name=found.name,
@@ -218,6 +222,23 @@ def _stacked(
         rule=None if found.claim.from_model else found.claim.rule,
     )
     return plan, dict.fromkeys(found.weights, plan.cut)
+
+
+def _check_stack(model: Model, found: _Found, count: int, known: Mapping[str, int]) -> None:
+    """For what would take a rank's numbers of its experts for the whole module's."""
+    counters = {name: n for name, n in known.items() if _COUNTER.fullmatch(name)}
+    if counters and count not in counters.values() and not found.claim.parallel.divide:
+        shown = listed(f"{name}={value}" for name, value in counters.items())
+        raise ConfigError(
+            f"{found.claim.key}: {found.name} has {shown}, but its weights'"
+            f" first dimension is {count}. Give them one entry there for each."
+        )
+    for name, child in model.children(found.name).items():
+        if isinstance(child, (*_LISTS, nn.ParameterList)) and len(child) == count:
+            raise ConfigError(
+                f"{found.claim.key}: {name} has a member for each expert, beside weights that are"
+                " stacked. Stack those too, or make each expert a member of one ModuleList."
+            )
 
 
 def _listed(model: Model, found: _Found, mesh: Mesh) -> tuple[ExpertsPlan, dict[Weight, TensorCut]]:

@@ -41,7 +41,7 @@ class ExpertLoad(Callback):
 
     def _log(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = trainer.global_step
-        if trainer.loggers and _experts_of(module):
+        if _experts_of(module):  # also without a logger, which other ranks may have
             metrics = self._measure(cast(Engine, engine_of(module)))
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.global_step - 1)

@@ -16,6 +16,7 @@ def refuse(action: str, name: str) -> NoReturn:
 def refuse_own_gradient(name: str) -> NoReturn:
     raise ShardingError(
         f"{name} belongs to an expert, which runs other ranks' tokens too. So no rank has the"
-        " gradient of its own batch that a tensor hook or torch.autograd.grad would get. Use .grad"
-        " or register_post_accumulate_grad_hook, or set sharding.mesh.expert to 1."
+        " gradient of its own batch that a tensor hook or torch.autograd.grad would get, or"
+        " backward(inputs=). Use a plain backward with .grad or register_post_accumulate_grad_hook,"
+        " or set sharding.mesh.expert to 1."
     )

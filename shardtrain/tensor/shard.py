@@ -111,6 +111,7 @@ class LocalShard:
         self.version = 0  # counts writes
         self.address_was_lent = False  # native code counts no writes
         self.steps = 0  # counts those by an optimizer
+        self.is_renumbered = False  # its module computes as if this rank's experts were all
         self.host: Host | None = None  # under `offload`
         self._device: torch.device | None = None  # while the elements rest on the host
         initialisers.watch()  # not at import: a process that shards nothing keeps torch as it is

@@ -7,13 +7,11 @@ import torch
 from torch import nn
 
 from shardtrain import dry_run
-from tests.dryrun.support import assert_caught, assert_passes, facts, loader, numerics
+from tests.dryrun.support import assert_passes, facts, loader, numerics
 from tests.experts.support import (
     RULE,
-    STACKED_RULES,
     WIDTH,
     DenseLayer,
-    Stacked,
     family,
     few_tokens,
     listed,
@@ -60,17 +58,6 @@ def check(make, rules, ranks=2):
 
 def test_a_list_with_dropout_is_simulated():
     assert_passes(check(partial(net, DenseLayer, partial(listed, dropout=0.3)), RULE, 4))
-
-
-class Numbered(Stacked):
-    """Its experts' numbers take part in the arithmetic, and ranks count from 0."""
-
-    def forward(self, x, weights, ids):
-        return super().forward(x, weights * (1 + ids), ids)
-
-
-def test_a_rule_that_does_not_hold_is_caught():
-    assert_caught(check(partial(net, experts=Numbered), STACKED_RULES), "loss")
 
 
 @pytest.mark.parametrize(

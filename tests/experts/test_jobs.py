@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.loggers import Logger
 from torch import nn
+from torch.nn.functional import one_hot
+from torch.utils.checkpoint import checkpoint
 
 from shardtrain import ShardingError, deferred_init, full_state_dict
 from shardtrain.strategy.expert_load import ExpertLoad
@@ -41,6 +43,28 @@ def with_a_gradient_penalty(model, batch):
     return loss + torch.autograd.grad(loss, batch, create_graph=True)[0].square().sum()
 
 
+def with_the_routers_gradient(model, batch):
+    loss = squared(model, batch)
+    return loss * torch.autograd.grad(loss, model[1].router.weight, retain_graph=True)[0].norm()
+
+
+class Counting(nn.Module):
+    """Its layer also returns a number that has no history, and calls its experts under autocast."""
+
+    class Inner(ListLayer):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return super().forward(x).float(), x.detach().abs().mean()
+
+    def __init__(self, *arguments):
+        super().__init__()
+        self.inner = self.Inner(*arguments)
+
+    def forward(self, x):
+        output, size = self.inner(x)
+        return output / (1 + size.numpy().item())
+
+
 def with_a_teacher(model, batch):
     with torch.no_grad():
         target = copy.deepcopy(model)(batch * 2)
@@ -55,6 +79,8 @@ def unusual_steps():
     for kind in KINDS:
         check(kind, penalised, steps=2, gradient_clip_val=1.0)
         check(kind, with_a_teacher, steps=2)
+    check(KINDS[0], with_the_routers_gradient, steps=2)
+    check((partial(net, Counting, listed), RULE), squared)
     check(KINDS[0], with_a_gradient_penalty, steps=2, gradient_clip_val=1.0)
     check(KINDS[1], squared, precision="bf16-mixed")
 
@@ -146,6 +172,62 @@ class Storing(Stacked):
         return super().forward(x, weights, ids)
 
 
+class Numbered(Stacked):
+    def forward(self, x, weights, ids):
+        return super().forward(x, weights * (1 + ids), ids)
+
+
+class WithCapacity(Stacked):
+    def forward(self, x, weights, ids):
+        places = one_hot(ids.flatten(), self.n_experts).cumsum(0).gather(1, ids.view(-1, 1))
+        fits = places.view_as(ids) <= max(4, 1.25 * ids.numel() / self.n_experts)
+        return super().forward(x, weights * fits, ids)
+
+
+class WithZeroBias(Stacked):
+    def forward(self, x, weights, ids):
+        return super().forward(x, weights, ids) + self.norm.bias
+
+
+class Recomputing(Stacked):
+    def forward(self, *inputs, **named):
+        return checkpoint(super().forward, *inputs, **named, use_reentrant=False)
+
+
+class Clamping(Stacked):
+    def forward(self, x, weights, ids):
+        self.up.data.clamp_(-9, 9)
+        return super().forward(x, weights, ids)
+
+
+class Assigning(Stacked):
+    def forward(self, x, weights, ids):
+        self.up.data = self.up.data.renorm(2, 0, 1)
+        return super().forward(x, weights, ids)
+
+
+class Masking(Layer):
+    def mix(self, x, weights, ids):
+        return super().mix(x, weights, ids.masked_fill(weights < 2, -1))
+
+
+class RecomputingMembers(Layer):
+    def mix(self, x, weights, ids):
+        return sum(checkpoint(expert, x, use_reentrant=False) for expert in self.experts)
+
+
+def with_a_setting(model, batch):
+    for inner in model[1].experts.modules():
+        inner.temperature = batch.mean().item()
+    return squared(model, batch)
+
+
+def with_a_hook_inside():
+    model = net()
+    model[1].experts.norm.register_forward_hook(lambda *_: None)
+    return model
+
+
 class Unrouted(Layer):
     def mix(self, x, weights, ids):
         return self.experts(x)
@@ -165,15 +247,27 @@ def own_gradient(model, batch):
 
 def refusals():
     cases = {
-        "taken one at a time": (partial(net, experts=Normalising), STACKED_RULES, squared),
-        "draws random numbers": (partial(net, experts=Dropping), STACKED_RULES, squared),
-        "writes its tensor penalty": (partial(net, experts=Storing), STACKED_RULES, squared),
+        "has a forward hook": (with_a_hook_inside, STACKED_RULES, squared),
+        "id that is negative": (partial(net, Masking), STACKED_RULES, squared),
+        "called again in backward": (partial(net, RecomputingMembers, listed), RULE, squared),
+        "argument of the experts": (net, STACKED_RULES, with_a_setting),
         "is called with torch.float32": (partial(net, Unrouted), STACKED_RULES, squared),
         "tensor hook or": (with_a_hook, STACKED_RULES, squared),
         "or torch.autograd.grad": (net, STACKED_RULES, own_gradient),
         "no second-order": (*KINDS[1], with_a_gradient_penalty),
     }
-    for words, (make, rules, loss) in cases.items():
+    stacks = {
+        Normalising: "taken one at a time",
+        WithZeroBias: "taken one at a time",
+        WithCapacity: "gives another result",
+        Numbered: "arithmetic on an expert's number",
+        Dropping: "draws random numbers",
+        Storing: "writes its tensor penalty",
+        Clamping: "writes its tensor up",
+        Assigning: "writes its tensor up",
+    }
+    by_stack = [(w, (partial(net, experts=c), STACKED_RULES, squared)) for c, w in stacks.items()]
+    for words, (make, rules, loss) in [*cases.items(), *by_stack]:
         with pytest.raises(ShardingError, match=words):
             train(lambda make=make, loss=loss: Task(make(), loss), few_tokens, EXPERT | rules)
 
@@ -192,3 +286,39 @@ def skips_a_layer():
 
 def test_a_rank_that_skips_experts_is_an_error_and_no_hang(ranks):
     ranks.alone(2, skips_a_layer)
+
+
+def is_refused(words, make, rules, loss):
+    with pytest.raises(ShardingError, match=words):
+        train(lambda: Task(make(), loss), few_tokens, EXPERT | rules)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("a recompute reads it whole", partial(net, experts=Recomputing), STACKED_RULES, squared),
+        ("differs between ranks", *KINDS[1], with_a_setting),
+    ],
+    ids=["recomputing inside", "a setting of a member"],
+)
+def test_what_only_some_ranks_may_see_is_refused_too(ranks, case):
+    ranks.alone(2, is_refused, *case)
+
+
+def with_dropout_and_a_hook_inside():
+    def task():
+        model, seen = family("mixtral"), []
+        first, second = (layer.mlp.experts for layer in model.model.layers)
+        first.act_fn = nn.Sequential(first.act_fn, nn.Dropout(0.3))
+        second.act_fn.register_forward_hook(lambda module, args, output: seen.append(output))
+        return Task(model, lambda net, ids: labelled_loss(net, ids) + seen.pop().square().mean())
+
+    layout = {
+        "mesh": {"tensor": 2},
+        "rules": {"whole": {"match": "*.self_attn", "parallel": "none"}},
+    }
+    assert_equals_ddp(task, tokens, layout, {"mesh": {"context": 2}}, steps=2)
+
+
+def test_peers_compute_all_experts_where_a_hook_or_dropout_needs_every_token(ranks):
+    ranks(2, with_dropout_and_a_hook_inside)

@@ -11,7 +11,7 @@ from shardtrain.plan.config import load_config
 from shardtrain.plan.copies import copies_of_note
 from shardtrain.plan.summary import bytes_per_rank
 from tests.experts.support import RULE, STACKED_RULES, ListLayer, family, listed, mlp, net
-from tests.plan.support import Node
+from tests.plan.support import Node, bare
 
 EXPERT = {"mesh": {"expert": 2}}
 
@@ -82,10 +82,16 @@ def mixtral():
     return family("mixtral")
 
 
+def stack_with(**members):
+    return lambda: Node(layer=Node(experts=Node(up=bare(6, 2), **members)))
+
+
 CUT_INSIDE = {"match": "*.experts.*.0", "parallel": "colwise", "gather_output": True}
 REFUSALS = {
     "does not divide shard times context": (mixtral, {"mesh": {"expert": 4}}),
     "has only 5 experts. Set it to 1, 2 or 3": (mixtral, {"mesh": {"expert": 6}}),
+    "num_experts=3, but": (stack_with(num_experts=3), EXPERT | RULE),
+    "a member for each": (stack_with(acts=nn.ModuleList([nn.Tanh()] * 6)), EXPERT | RULE),
     "has no expert plan": (net, EXPERT),
     "cannot have spec chunk": (mixtral, EXPERT | rule(spec="chunk")),
     "is wrapped or changed": (with_adapted_experts, EXPERT),

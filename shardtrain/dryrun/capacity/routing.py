@@ -9,7 +9,7 @@ from torch import Tensor
 from shardtrain.comm.exchanges import Exchange
 from shardtrain.dryrun.capacity.placeholders import DataDependent
 from shardtrain.dryrun.report import Stage, size
-from shardtrain.parallel.expert import listed, routing
+from shardtrain.parallel.expert import routing
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.placement import even_spans
@@ -37,7 +37,7 @@ def assumed_routing(*, worst: bool) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patched(routing, "count_traffic", count_traffic))
-        stack.enter_context(patched(listed, "exchange_values", unknown))
+        stack.enter_context(patched(routing, "exchange_values", unknown))
         yield
 
 

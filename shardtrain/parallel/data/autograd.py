@@ -93,7 +93,9 @@ class _Gather(torch.autograd.Function):
             if is_hooked(parameter) or not accumulating:
                 shard = parameter.shard
                 if shard.layout.expert_ranks > 1:
-                    refuse_own_gradient(shard.name)
+                    if parameter.has_hooks:
+                        refuse_own_gradient(shard.name)
+                    continue  # only other tensors' gradients are asked for
                 if (cut := shard.layout.cut) is not None:
                     gradient = join_slices(
                         gradient, world, cut, cut.dim, f"the gradient of {shard.name}"

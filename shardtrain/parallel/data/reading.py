@@ -51,6 +51,12 @@ class Read:
             gathered.data.copy_(take_slice(lent, shard.world, cut, cut.dim, shard.name))
 
         recording = torch.is_grad_enabled()
+        if shard.is_renumbered and recording and not sliced and _torch.in_backward():
+            raise ShardingError(
+                f"{shard.name} belongs to experts, and a recompute reads it whole, as one that"
+                " starts inside them does. It would not find the same experts again. Checkpoint"
+                " the layer around them instead, and read whole weights outside that layer."
+            )
         if recording and source.lost_history:
             raise ShardingError(
                 f"{shard.name}, or a tensor made from it, was written in place from one that"

@@ -4,13 +4,12 @@ Each call is a *round*: every rank sends its tensor to the owner of the expert t
 runs its own experts for the others. A rank whose layer has ended serves rounds until all have.
 """
 
-import pickle
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +19,12 @@ from shardtrain.comm.exchanges import Exchange, Program, run_program
 from shardtrain.comm.tags import Routing
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.expert.experts import Experts, Slot, slots_of
+from shardtrain.parallel.expert import routing
+from shardtrain.parallel.expert.experts import Experts, Slot, digest, settings_of, slots_of
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import ExpertsPlan
 from shardtrain.tensor.activation import Activation, plain
 from shardtrain.tensor.shard import Args, Function, Kwargs
-
-T = TypeVar("T")
-_MESSAGE_BYTES = 12288  # room for two generators like the CPU's, of 5,056
 
 
 class _Form(NamedTuple):
@@ -38,6 +35,8 @@ class _Form(NamedTuple):
     generators: list[bytes]
     expert: int
     records: bool
+    autocast: torch.dtype | None
+    settings: bytes  # a digest of those of the caller's copy of the expert
 
 
 @dataclass
@@ -49,6 +48,10 @@ class _Layer:
     token: Tensor
     records: bool
     rounds: int = 0
+
+    def of_expert(self, values: Sequence[Tensor], expert: int) -> Sequence[Tensor]:
+        start = sum(map(len, self.slots[:expert]))
+        return values[start : start + len(self.slots[expert])]
 
 
 class ListedExperts(Experts):
@@ -85,6 +88,12 @@ class ListedExperts(Experts):
         given = [*args, *kwargs.values()]
         if len(given) != 1 or not (isinstance(given[0], Tensor) and given[0].is_floating_point()):
             raise self._unfit("is not called with just one tensor of floats")
+        self._refuse_hooks(self.members[expert][0])
+        if self._layer is None and _torch.in_backward():
+            raise ShardingError(
+                f"An expert of {self.plan.name} is called again in backward, as under a checkpoint"
+                " around it, where the other ranks cannot follow. Checkpoint the whole layer."
+            )
         if self._layer is None:
             alone = lambda tensor: self.call(expert, (tensor,), {})  # noqa: E731
             return cast(Tensor, self.around(alone, tuple(given), {}, self.module))
@@ -130,8 +139,21 @@ class ListedExperts(Experts):
         own, owner = self.plan.cut.slice_of(at), self._owner_of(expert)
         form = None
         if expert is not None:
-            form = _Form(tuple(tensor.shape), tensor.dtype, _as_bytes(states), expert, records)
-        calls = yield from exchange_values(
+            device = tensor.device.type
+            autocast = (
+                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            )
+            settings = self._settings(layer, values, expert)
+            form = _Form(
+                tuple(tensor.shape),
+                tensor.dtype,
+                routing.as_bytes(states),
+                expert,
+                records,
+                autocast,
+                settings,
+            )
+        calls = yield from routing.exchange_values(
             [form] * ranks, token.device, f"naming experts of {name}"
         )
         dtype = self._one_type(calls)
@@ -146,7 +168,9 @@ class ListedExperts(Experts):
                 output, answers[rank] = self._serve(at, layer, values, call, part)
                 outputs.append(output.flatten())
         served = [(answer, outputs[0].dtype if outputs else None) for answer in answers]
-        heard = yield from exchange_values(served, token.device, f"naming results of {name}")
+        heard = yield from routing.exchange_values(
+            served, token.device, f"naming results of {name}"
+        )
         dtype = self._one_type([*answers, *(kind for _, kind in heard)])
         form = None if owner is None else heard[owner][0]
         tag, sizes = Routing(f"returning tokens from {name}"), [_numel(one) for one in answers]
@@ -154,7 +178,15 @@ class ListedExperts(Experts):
         rows = yield Exchange(rows, "expert", tag, sizes, _sizes(form, owner, ranks))
         if form is None:
             return rows.detach(), rows[:0].clone(), *states
-        return rows.view(form.shape).clone(), rows[:0].clone(), *map(_as_tensor, form.generators)
+        return (
+            rows.view(form.shape).clone(),
+            rows[:0].clone(),
+            *map(routing.as_tensor, form.generators),
+        )
+
+    def _settings(self, layer: _Layer, values: Sequence[Tensor], expert: int) -> bytes:
+        own = layer.of_expert(values, expert)
+        return digest(settings_of(self.members[expert][0], layer.slots[expert], own))
 
     def _owner_of(self, expert: int | None) -> int | None:
         if expert is None:
@@ -171,16 +203,17 @@ class ListedExperts(Experts):
         self, at: MeshCoord, layer: _Layer, values: Sequence[Tensor], call: _Form, flat: Tensor
     ) -> tuple[Tensor, _Form]:
         (member, forward), slots = self.members[call.expert], layer.slots[call.expert]
-        start = sum(map(len, layer.slots[: call.expert]))
+        self._require_same_settings(self._settings(layer, values, call.expert), call.settings)
         self._note_load(at, call.expert, prod(call.shape[:-1]))
         with (
-            self._holding(member, slots, values[start : start + len(slots)]),
+            self._holding(member, slots, layer.of_expert(values, call.expert)),
             _drawing_from(call.generators, flat.device) as generators,
             torch.set_grad_enabled(call.records),
+            torch.autocast(flat.device.type, call.autocast, enabled=call.autocast is not None),
         ):
             version = _torch.version_of(tensor := flat.view(call.shape).clone())
             output = forward(tensor)
-            states = _as_bytes([generator.get_state() for generator in generators])
+            states = routing.as_bytes([generator.get_state() for generator in generators])
         if not (isinstance(output, Tensor) and output.is_floating_point()):
             raise self._unfit("does not return one tensor of floats")
         if _torch.version_of(tensor) != version:
@@ -188,17 +221,6 @@ class ListedExperts(Experts):
         return output, call._replace(
             shape=tuple(output.shape), dtype=output.dtype, generators=states
         )
-
-
-def exchange_values(
-    values: Sequence[T], device: torch.device, tag: str
-) -> Generator[Exchange, Tensor, list[T]]:
-    """One small value to each expert rank, and one from each."""
-    data = b"".join(pickle.dumps(value).ljust(_MESSAGE_BYTES) for value in values)
-    assert len(data) == len(values) * _MESSAGE_BYTES
-    rows, ones = _as_tensor(data).view(len(values), -1).to(device), [1] * len(values)
-    rows = yield Exchange(rows, "expert", Routing(tag), ones, ones)
-    return list(map(pickle.loads, _as_bytes(rows.cpu().unbind())))
 
 
 def _numel(form: _Form | None) -> int:
@@ -209,14 +231,6 @@ def _sizes(form: _Form | None, owner: int | None, ranks: int) -> list[int]:
     return [_numel(form) * (rank == owner) for rank in range(ranks)]
 
 
-def _as_bytes(tensors: Sequence[Tensor]) -> list[bytes]:
-    return [tensor.numpy().tobytes() for tensor in tensors]
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
 @contextmanager
 def _drawing_from(states: list[bytes], device: torch.device) -> Iterator[list[torch.Generator]]:
     """They are not put back: the round's end sets every rank's own."""
@@ -224,17 +238,21 @@ def _drawing_from(states: list[bytes], device: torch.device) -> Iterator[list[to
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
     for generator, state in zip(generators, states, strict=True):
-        generator.set_state(_as_tensor(state))
+        generator.set_state(routing.as_tensor(state))
     yield generators
 
 
 def _tied(output: Any, token: Tensor) -> Any:
+    """The first float is the result, which on a rank that called no expert may have no history."""
+    floats = [t for t in trees.leaves(output, Tensor, trees.records) if t.is_floating_point()]
+    wanted = {id(t) for n, t in enumerate(floats) if n == 0 or t.requires_grad}
+
     def tie(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Activation):
             return tensor.tied(tie)
-        return cast(Tensor, _Tie.apply(tensor, token)) if tensor.is_floating_point() else tensor
+        return cast(Tensor, _Tie.apply(tensor, token))
 
-    return trees.mapped(output, Tensor, tie, trees.records)
+    return trees.mapped(output, Tensor, lambda t: tie(t) if id(t) in wanted else t, trees.records)
 
 
 class _Tie(torch.autograd.Function):

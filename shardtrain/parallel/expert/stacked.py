@@ -5,19 +5,28 @@ rank's experts and each token had chosen one. The sender weighs and adds what co
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtrain import _torch
 from shardtrain.comm.exchanges import Exchange, Program, run_program
 from shardtrain.comm.tags import Routing
 from shardtrain.errors import ShardingError
-from shardtrain.parallel.expert import routing
-from shardtrain.parallel.expert.experts import Experts, Slot, slots_of
+from shardtrain.parallel.expert import proof, routing
+from shardtrain.parallel.expert.experts import (
+    Experts,
+    Slot,
+    digest,
+    hooked_inside,
+    mark_renumbered,
+    settings_of,
+    slots_of,
+)
+from shardtrain.parallel.expert.proof import Call
 from shardtrain.patching import swapped
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.activation import plain
@@ -27,20 +36,29 @@ from shardtrain.tensor.sequence.shard import SequenceShard
 from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded
 
-Call = Callable[[Tensor, Tensor, Tensor], Tensor]  # of tokens, ids and weights
-
 
 class StackedExperts(Experts):
     """No token is dropped, so every result is the one that the whole module would give."""
 
     _is_proven = False
+    _constants: Sequence[float] = ()  # among the arguments of the call that is under way
 
     def __call__(self, forward: Function, args: Args, kwargs: Kwargs) -> Tensor:
+        if self.world.mesh.expert == 1 and self._needs_all_tokens():
+            mark_renumbered(slots_of(self.module), False)
+            return cast(Tensor, forward(*args, **kwargs))  # on whole weights
+        self._refuse_hooks(self.module)
         call, (tokens, ids, weights) = self._understood(forward, args, kwargs)
+        self._constants = [v for v in (*args, *kwargs.values()) if isinstance(v, int | float)]
         rows = (tensor.flatten(0, -2) for tensor in (tokens, ids.long(), weights))
         call = partial(_as_given, call, tokens.ndim, ids.dtype)
         output = self._of_positions(call, *rows)
         return output.reshape(*tokens.shape[:-1], output.shape[-1])
+
+    def _needs_all_tokens(self) -> bool:
+        """What peers that share a batch can do together instead."""
+        drops = any(isinstance(m, nn.Dropout) and m.p and m.training for m in self.module.modules())
+        return drops or hooked_inside(self.module) is not None
 
     def _understood(self, forward: Function, args: Args, kwargs: Kwargs) -> tuple[Call, Args]:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -121,6 +139,8 @@ class StackedExperts(Experts):
     ) -> Program:
         """Each token's result for each of its choices, or zeros where a tensor peer gets that."""
         plan, (first, own) = self.plan, self.plan.span_of(at)
+        if plan.rule is not None and plan.cut.expert_ranks > 1 and not _torch.is_faking():
+            yield from self._compare_settings(slots, values, ids.device)
         traffic = yield from routing.count_traffic(plan, at, ids)
         sent, received = traffic.sent, list(map(sum, traffic.received))
         for number, counts in enumerate(zip(*traffic.received, strict=True)):
@@ -140,6 +160,15 @@ class StackedExperts(Experts):
         rows = yield Exchange(rows, "expert", tag, received, sent)
         results = rows.new_zeros(ids.numel(), rows.shape[1]).index_copy_(0, order, rows)
         return (results.unflatten(0, ids.shape),)
+
+    def _compare_settings(
+        self, slots: list[Slot], values: Sequence[Tensor], device: torch.device
+    ) -> Generator[Exchange, Tensor, None]:
+        own = [*self._constants, *settings_of(self.module, slots, values)]
+        if own:
+            digests, tag = [digest(own)] * self.plan.cut.expert_ranks, f"comparing {self.plan.name}"
+            for other in (yield from routing.exchange_values(digests, device, tag)):
+                self._require_same_settings(digests[0], other)
 
     def _order(self, at: MeshCoord, choices: Tensor) -> Tensor:
         """By expert, with those that this rank does not send at the end."""
@@ -162,49 +191,66 @@ class StackedExperts(Experts):
     ) -> Tensor:
         plan, span = self.plan, self.plan.span_of(at)
         values = [
-            value.narrow(0, *span)
-            if not _is_slice(s) and s.name not in plan.shared and value.shape[:1] == (plan.count,)
-            else value
+            value.narrow(0, *span) if self._is_per_expert(s) and not _is_slice(s) else value
             for s, value in zip(slots, values, strict=True)
         ]
-        counters = [(vars(self.module), name, span[1]) for name in plan.counters]
+        run, before = partial(self._with, call, slots), _random_state(rows.device)
+        if plan.rule is not None and not self._is_proven and not _torch.is_faking():
+            self._prove(run, slots, values, span[1], rows, before)
+        output = run(values, span[1], rows, experts.unsqueeze(1), rows.new_ones(len(rows), 1))
+        self._require_no_draw(before, rows.device)
+        return output
+
+    def _with(
+        self, call: Call, slots: list[Slot], values: Sequence[Tensor], count: int, *inputs: Tensor
+    ) -> Tensor:
+        counters = [(vars(self.module), name, count) for name in self.plan.counters]
         with self._holding(self.module, slots, values), swapped(counters):
-            if plan.rule is None:
-                return call(rows, experts.unsqueeze(1), rows.new_ones(len(rows), 1))
-            before = _random_state(rows.device)
-            if not self._is_proven and not _torch.is_faking():
-                self._prove(call, rows, span[1])
-            output = call(rows, experts.unsqueeze(1), rows.new_ones(len(rows), 1))
-            if not torch.equal(before, _random_state(rows.device)):
-                raise self._unfit("draws random numbers, as dropout does")
-            return output
+            return call(*inputs)
+
+    def _require_no_draw(self, before: Tensor, device: torch.device) -> None:
+        if not torch.equal(before, _random_state(device)):
+            raise self._unfit("draws random numbers, as dropout does")
+
+    def _is_per_expert(self, slot: Slot) -> bool:
+        is_stacked = slot.tensor.shape[:1] == (self.plan.count,)
+        return _is_slice(slot) or (is_stacked and slot.name not in self.plan.shared)
 
     @torch.no_grad()
-    def _prove(self, call: Call, like: Tensor, own: int) -> None:
-        """A rule is only a claim. Two tokens with two choices each put it to the test."""
-        tokens = torch.arange(2 * like.shape[1], device=like.device).view(2, -1).sin().to(like)
-        ids = torch.tensor([[0, own - 1], [own - 1, 0]], device=like.device)
-        weights = torch.tensor([[0.25, 1.5], [2.0, 0.5]]).to(like)
-        if own == 1:  # a token chooses an expert once
-            ids, weights = ids[:, :1], weights[:, :1]
-        before, one = _random_state(like.device), like.new_ones(1, 1)
+    def _prove(
+        self,
+        call: Function,
+        slots: list[Slot],
+        values: Sequence[Tensor],
+        own: int,
+        like: Tensor,
+        before: Tensor,
+    ) -> None:
+        """With other weights than the model's: one that starts at zero would hide its part."""
+        count = self.plan.count
+        values = [
+            value + proof.pattern(value, *value.shape[-1:]) / 8
+            if isinstance(slot.tensor, Sharded) and value.is_floating_point()
+            else value
+            for slot, value in zip(slots, values, strict=True)
+        ]
+        copies = [
+            value[:1].expand(count, *value.shape[1:]) if self._is_per_expert(slot) else value
+            for slot, value in zip(slots, values, strict=True)
+        ]
         try:
-            together = call(tokens, ids, weights).float()
-            parts = [
-                [w * call(token[None], e.view(1, 1), one) for e, w in zip(*chosen, strict=True)]
-                for token, *chosen in zip(tokens, ids, weights, strict=True)
-            ]
+            fault = proof.disproof(
+                partial(call, values, own), partial(call, copies, count), like, count
+            )
+        except ShardingError:
+            raise
         except (RuntimeError, IndexError) as error:
             fault = f"fails with {own} of its experts and one choice a token ({error})"
             raise self._unfit(f"{fault}; `divide` names an attribute that counts them") from error
-        apart = torch.cat([torch.stack(own_parts).sum(0) for own_parts in parts]).float()
-        drew = not torch.equal(before, _random_state(like.device))
-        if not drew and (together - apart).norm() > _ROUNDING * together.norm():
-            raise self._unfit("gives another result for tokens and choices taken one at a time")
-        self._is_proven = not drew and bool(together.any())
-
-
-_ROUNDING = 0.05  # of bfloat16, with room
+        self._require_no_draw(before, like.device)
+        if fault is not None:
+            raise self._unfit(fault)
+        self._is_proven = True
 
 
 def _is_slice(slot: Slot) -> bool:
