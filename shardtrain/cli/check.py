@@ -15,8 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="shardtrain-check",
         usage="%(prog)s [--devices N] [--num-nodes N] [check.KEY=VALUE ...] SCRIPT [ARG ...]",
         description="Dry-run an unchanged script that trains with Fabric and FabricStrategy.",
-        epilog="keys of check: stages, steps, memory, reserve, processes, timeout. Exit status: 0"
-        " passed, 1 the job has a fault, 2 the config is wrong, 3 a check could not run.",
+        epilog="keys of check: stages, steps, memory, hardware, reserve, processes, timeout. Exit"
+        " status: 0 passed, 1 the job has a fault, 2 the config is wrong, 3 a check could not run.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -26,6 +26,7 @@ from shardtrain import generators
 from shardtrain.comm.world import World
 from shardtrain.dryrun.in_process import InProcess
 from shardtrain.dryrun.operators import Kwargs
+from shardtrain.dryrun.settings import Check
 from shardtrain.errors import ConfigError
 from shardtrain.patching import patched
 from shardtrain.plan.config import MeshSizes, ShardingConfig
@@ -75,12 +76,16 @@ class Job:
     config: ShardingConfig
     mesh: Mesh
     on_cuda: bool
+    is_timed: bool = False
     strategy_args: Kwargs = field(default_factory=dict)
 
     @property
     def pinned_config(self) -> Any:
         """With this mesh. Strategies take a loaded config too, though users never pass one."""
         return replace(self.config, mesh=MeshSizes(**asdict(self.mesh)))
+
+    def as_checked(self, check: Check) -> Self:
+        return self if check.hardware is None else replace(self, on_cuda=True, is_timed=True)
 
     def shortened(self, limit: int, least_shards: int) -> Self:
         """The job on about `limit` ranks. Rules that name ranks need the whole shard axis."""

@@ -34,7 +34,7 @@ from shardtrain.tensor.subclasses import inner_tensors
 def dry_run(
     make_module: Callable[[], LightningModule],
     *,
-    sharding: Mapping[str, Any] | str | os.PathLike[str] | None,
+    sharding: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     world_size: int,
     train_dataloaders: object = None,
     val_dataloaders: object = None,
@@ -104,7 +104,7 @@ def run_stages(
     with leaving_no_trace(), without_real_groups():
         with running(report, "plan", started) as stage:
             check = read_check(given)
-            job = make_job(())
+            job = make_job(()).as_checked(check)
             report.world_size = job.mesh.size()
             module, plan = planning.plan_of(job)
             planning.describe(plan, stage)

@@ -1,6 +1,5 @@
 """The keys of `check`."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from shardtrain.dryrun.timing.hardware import Hardware, read_hardware
 from shardtrain.plan import values
 
 STAGES = ("plan", "capacity", "numerics", "processes")
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +20,7 @@ class Check:
     stages: tuple[str, ...] = STAGES[:3]
     steps: int = 3
     memory: int | None = None
+    hardware: Hardware | None = None
     reserve: float = 0.1
     shrink: tuple[str, ...] = ()
     max_ranks: int = 16
@@ -32,7 +32,10 @@ def read_check(given: object) -> Check:
     if isinstance(given, DictConfig):
         given = OmegaConf.to_container(given, resolve=True)
     found = values.fields("check", {} if given is None else given, _READERS)
-    return Check(**{name: _READERS[name](f"check.{name}", value) for name, value in found.items()})
+    read = {name: _READERS[name](f"check.{name}", value) for name, value in found.items()}
+    if "hardware" in read:
+        read.setdefault("memory", read["hardware"].memory)
+    return Check(**read)
 
 
 def _read_stages(key: str, value: object) -> tuple[str, ...]:
@@ -41,17 +44,6 @@ def _read_stages(key: str, value: object) -> tuple[str, ...]:
     if not chosen:
         raise values.wrong(key, value, f"at least one of {values.listed(STAGES)}")
     return tuple(stage for stage in STAGES if stage in chosen)
-
-
-def _read_size(key: str, value: object) -> int:
-    expected = "one device's memory with its unit, such as 80GiB or 80GB"
-    if not (match := _SIZE.fullmatch(str(value).strip().lower()[:40])):
-        raise values.wrong(key, value, expected)
-    number, prefix, binary = match.groups()
-    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-    if size < (1 if match[0].endswith("b") else 1000):  # a bare 80 does not mean bytes
-        raise values.wrong(key, value, expected)
-    return size
 
 
 def _read_share(key: str, value: object) -> float:
@@ -69,7 +61,8 @@ def _read_seconds(key: str, value: object) -> float:
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "stages": _read_stages,
     "steps": partial(values.integer, least=1),
-    "memory": _read_size,
+    "memory": values.memory_size,
+    "hardware": read_hardware,
     "reserve": _read_share,
     "shrink": partial(values.several, read=values.text),
     "max_ranks": partial(values.integer, least=2),

@@ -47,5 +47,6 @@ def left_out(job: Job, check: Check, stages: list[Stage]) -> list[str]:
     if job.config.compile:
         found.append("Compiling: every stage ran the model eagerly.")
     if job.on_cuda:
-        found.append("GPU kernels, NCCL, the network and speed: everything ran on this CPU.")
+        what = "NCCL and the network" if job.is_timed else "NCCL, the network and speed"
+        found.append(f"GPU kernels, {what}: everything ran on this CPU.")
     return found

@@ -128,8 +128,11 @@ class Mesh(MeshSizes):
         """Every set of ranks that differ only along `axis`."""
         axes = AXES if set(SPANS[axis]) <= set(AXES) else _WITH_EXPERTS
         others = [name for name in axes if name not in SPANS[axis]]
-        members = self._ranks_along(SPANS[axis])
+        members = self.group_of_first_rank(axis)
         return tuple(tuple([first + n for n in members]) for first in self._ranks_along(others))
+
+    def group_of_first_rank(self, axis: Axis) -> list[int]:
+        return self._ranks_along(SPANS[axis])
 
     def _ranks_along(self, names: Sequence[str]) -> list[int]:
         """Those that are at 0 on every other axis, in order."""

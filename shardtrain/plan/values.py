@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from shardtrain.errors import ConfigError
 
 T = TypeVar("T")
 
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)?")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -88,6 +90,17 @@ def integer(key: str, value: object, least: int | None = None) -> int:
 
 def natural(key: str, value: object) -> int:
     return integer(key, value, least=0)
+
+
+def memory_size(key: str, value: object) -> int:
+    expected = "one device's memory with its unit, such as 80GiB or 80GB"
+    if not (match := _SIZE.fullmatch(str(value).strip().lower()[:40])):
+        raise wrong(key, value, expected)
+    number, prefix, binary = match.groups()
+    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    if size < (1 if match[0].endswith("b") else 1000):  # a bare 80 does not mean bytes
+        raise wrong(key, value, expected)
+    return size
 
 
 def text(key: str, value: object) -> str:

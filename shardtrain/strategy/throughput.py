@@ -43,10 +43,8 @@ class Throughput(Callback):
         batch: object,
         batch_idx: int,
     ) -> None:
-        if (inputs := _inputs(batch)) is not None:
-            self._samples += len(inputs)
-            if inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64):
-                self._tokens += inputs.numel()
+        samples, tokens = samples_and_tokens(batch)
+        self._samples, self._tokens = self._samples + samples, self._tokens + tokens
         if trainer.global_step >= self._step + self.every_n_steps:
             self._log(trainer)
 
@@ -84,6 +82,13 @@ class Throughput(Callback):
         if len(peaks) <= _MAX_RANKS_LISTED:
             metrics |= {f"memory/peak_gib_rank_{n}": peak / 2**30 for n, peak in enumerate(peaks)}
         return metrics
+
+
+def samples_and_tokens(batch: object) -> tuple[int, int]:
+    if (inputs := _inputs(batch)) is None:
+        return 0, 0
+    are_ids = inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64)
+    return len(inputs), inputs.numel() * are_ids
 
 
 def _inputs(batch: object) -> Tensor | None:

@@ -20,8 +20,10 @@ from shardtrain.dryrun.operators import Kwargs
 from shardtrain.dryrun.planning import names_on_meta, weightless_module
 from shardtrain.dryrun.report import Stage
 from shardtrain.dryrun.settings import Check
+from shardtrain.dryrun.timing.work import BATCHES, TOKENS
 from shardtrain.engine.engine import Engine, engine_of
 from shardtrain.plan.plan import Plan
+from shardtrain.strategy.throughput import samples_and_tokens
 
 if TYPE_CHECKING:
     from shardtrain.dryrun.capacity.in_flight import InFlight
@@ -88,8 +90,11 @@ class _FitMeter(Meter, Callback):
             self._second_window_ends, trainer.accumulate_grad_batches = 1 + self._length, 1
         self._memory.forget_peak()
 
-    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
         self._before = self.counts()
+        self.work.update({BATCHES: 1, TOKENS: samples_and_tokens(batch)[1]})
         if not self._window:
             self._last_step_began = self._memory.now
 
@@ -125,6 +130,7 @@ class _FitMeter(Meter, Callback):
 def _attempt(job: TrainerJob, feed: Feed, shapes: ShapeCache, rank: int, assume: bool) -> Attempt:
     module, mode = weightless_module(job), PlaceholderMode(assume, shapes)
     meter = _FitMeter(mode.memory, feed, job.on_cuda)
+    mode.work = meter.work if job.is_timed else None
     attempt = Attempt(module, mode, meter)
     args = job.make_trainer_args()
     # No tensor may be filled, and even the shortest job shows two steps.

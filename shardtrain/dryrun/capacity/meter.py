@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.memory import MemoryTracker
+from shardtrain.dryrun.timing.work import Counts as Counts
 from shardtrain.engine.engine import Engine
 from shardtrain.engine.optimizers import elementwise_classes
 from shardtrain.parallel.data.group import ParamGroup
 from shardtrain.tensor.sharded import Sharded
 
 STEPS = 2  # only the second has optimizer state and prefetching
-Counts = Counter[tuple[str, ...]]  # by "calls" or "bytes", collective and axis
 _ON_HOST = {
     "none": (),
     "optimizer": ("optimizer_state",),
@@ -29,6 +29,7 @@ class Meter:
     def __init__(self, memory: MemoryTracker, on_cuda: bool) -> None:
         self.state = {"weights": 0, "gradients": 0, "optimizer_state": 0}
         self.per_step: Counts = Counter()
+        self.work: Counts = Counter()  # so far, if the job is timed
         self.steps = 0
         self.skipped: dict[str, int] = {}  # bytes of the trained weights that a step did not use
         self._memory, self._on_cuda = memory, on_cuda
@@ -69,7 +70,8 @@ class Meter:
     def counts(self) -> Counts:
         world = self._engines[0].world
         tables = {"calls": world.calls, "bytes": world.bytes}
-        return Counter({(n, *key): v for n, table in tables.items() for key, v in table.items()})
+        found = {(n, *key): v for n, table in tables.items() for key, v in table.items()}
+        return self.work + Counter(found)
 
     def label_step(self, optimizer: Optimizer, *_: object) -> None:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}

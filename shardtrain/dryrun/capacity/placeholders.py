@@ -19,6 +19,7 @@ from shardtrain.dryrun.capacity.memory import MemoryTracker
 from shardtrain.dryrun.capacity.shapes import ShapeCache, TensorMeta
 from shardtrain.dryrun.modules import ModuleTracker
 from shardtrain.dryrun.operators import PLAIN, Args, Kwargs, Op, aten, c10d, is_mask, traits_of
+from shardtrain.dryrun.timing.work import Counts, count_work
 from shardtrain.patching import patched
 from shardtrain.trees import Tree, leaves, mapped
 
@@ -41,6 +42,7 @@ class PlaceholderMode(_torch.TorchDispatchMode):
         self.memory, self.modules = MemoryTracker(), ModuleTracker()
         self.guesses: dict[str, None] = {}
         self.assumed = False
+        self.work: Counts | None = None
         self._assume, self._number = assume, 1  # a guessed number may be a divisor
         self._shapes = shapes or ShapeCache()
 
@@ -64,7 +66,10 @@ class PlaceholderMode(_torch.TorchDispatchMode):
         if self.memory.follows_operands and self._runs_on_host(args):
             with patched(self.memory, "on_host", True):
                 return self._compute(func, args, kwargs)
-        return self._compute(func, args, kwargs)
+        result = self._compute(func, args, kwargs)
+        if self.work is not None:
+            count_work(self.work, func, args, kwargs, result)
+        return result
 
     def _runs_on_host(self, args: Args) -> bool:
         """Single numbers cross over all the time, and say nothing."""

@@ -13,6 +13,7 @@ from shardtrain.dryrun.job import Job, on_one_thread
 from shardtrain.dryrun.numerics.blame import failure
 from shardtrain.dryrun.report import Stage, size, some
 from shardtrain.dryrun.settings import Check
+from shardtrain.dryrun.timing.describe import describe_time
 from shardtrain.errors import ShardingError
 from shardtrain.plan.plan import Plan
 from shardtrain.plan.summary import bytes_per_rank
@@ -83,6 +84,9 @@ def check_capacity(
         parts = attempt.mode.memory.peak_parts()
         stage.unchecked.append(f"Batches larger than {seen}, and kernels' own workspaces.")
         _describe(attempt, parts, plan, stage)
+        if check.hardware is not None:
+            counts = {plan.mesh.coord(n).pipeline: a.meter.per_step for n, a in attempts.items()}
+            describe_time(counts, plan, check.hardware, stage)
         describe_routing(
             lambda: max(_measure(run, n).mode.memory.peak for n in attempts),
             plan,

@@ -33,7 +33,7 @@ def check_script(
                     "check.shrink: a script has no config to override. Check it again with"
                     " check.stages=numerics, and with arguments that make its model small."
                 )
-            job = job_of(script, devices, num_nodes)
+            job = job_of(script, devices, num_nodes).as_checked(check)
             report.world_size = job.mesh.size()
             describe(plan := plan_of(job), stage)
         if job is None or plan is None:
