@@ -59,8 +59,8 @@ class _Measured(Weightless):
 class _FitMeter(Meter, Callback):
     """Stops the run after two steps."""
 
-    def __init__(self, memory: MemoryTracker, feed: Feed, on_cuda: bool) -> None:
-        super().__init__(memory, on_cuda)
+    def __init__(self, memory: MemoryTracker, feed: Feed, job: TrainerJob) -> None:
+        super().__init__(memory, job)
         self._feed = feed
         self._window: list[Counts] = []
         self._in_flight: InFlight | None = None
@@ -129,7 +129,7 @@ class _FitMeter(Meter, Callback):
 
 def _attempt(job: TrainerJob, feed: Feed, shapes: ShapeCache, rank: int, assume: bool) -> Attempt:
     module, mode = weightless_module(job), PlaceholderMode(assume, shapes)
-    meter = _FitMeter(mode.memory, feed, job.on_cuda)
+    meter = _FitMeter(mode.memory, feed, job)
     mode.work = meter.work if job.is_timed else None
     attempt = Attempt(module, mode, meter)
     args = job.make_trainer_args()

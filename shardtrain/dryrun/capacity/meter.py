@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
 from shardtrain.dryrun.capacity.memory import MemoryTracker
+from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.timing.work import Counts as Counts
 from shardtrain.engine.engine import Engine
 from shardtrain.engine.optimizers import elementwise_classes
@@ -26,23 +27,22 @@ _ON_HOST = {
 class Meter:
     """Labels the state in the tracker, and counts collectives. Its user follows the loop."""
 
-    def __init__(self, memory: MemoryTracker, on_cuda: bool) -> None:
+    def __init__(self, memory: MemoryTracker, job: Job) -> None:
         self.state = {"weights": 0, "gradients": 0, "optimizer_state": 0}
         self.per_step: Counts = Counter()
         self.work: Counts = Counter()  # so far, if the job is timed
         self.steps = 0
         self.skipped: dict[str, int] = {}  # bytes of the trained weights that a step did not use
-        self._memory, self._on_cuda = memory, on_cuda
+        self._memory, self._on_cuda, self._options = memory, job.on_cuda, job.config.options
         self._engines: list[Engine] = []
         self._optimizers: list[Optimizer] = []
-        self._on_host: tuple[str, ...] = ()
+        self._on_host = _ON_HOST[self._options.offload] if job.on_cuda else ()
         self.stepped = False  # with gradients
 
     def watch_model(self, root: nn.Module, engine: Engine) -> None:
         """`root` holds this engine's model, and those before it."""
         self._root, reducer = root, engine.scheduler.reducer
         self._engines.append(engine)
-        self._on_host = _ON_HOST[engine.plan.options.offload] if self._on_cuda else ()
         receive = reducer.receive
 
         def labelling(group: ParamGroup, number: int, gradient: Tensor) -> None:
@@ -59,7 +59,7 @@ class Meter:
             step_as_on_cuda(optimizer)
 
     def _steps_on_host(self, optimizer: Optimizer) -> bool:
-        options = self._engines[0].plan.options
+        options = self._options
         is_elementwise = type(optimizer) in elementwise_classes(options.elementwise_optimizers)
         return options.offload != "none" and is_elementwise
 

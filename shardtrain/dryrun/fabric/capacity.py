@@ -37,7 +37,7 @@ class _Measured(OneRank, Watched):
 
     def __init__(self, job: FabricJob, mode: PlaceholderMode, entered: ExitStack) -> None:
         super().__init__(job, STEPS)
-        self.meter = Meter(mode.memory, job.on_cuda)
+        self.meter = Meter(mode.memory, job)
         mode.work = self.meter.work if job.is_timed else None
         self._mode, self._entered = mode, entered
         self._offloads = job.on_cuda and self.config.options.offload != "none"
