@@ -26,6 +26,7 @@ _VERDICTS = {
 }
 _BAR = 32
 _RANK_GROUPS = 8
+_PARTS_SHOWN = 20  # at most, since each is over that share
 _HTML_WIDTH = 100
 
 
@@ -160,6 +161,8 @@ class _Canvas:
             rows.append((held_back, self.bar(usable, whole, "blue"), size(usable)))
         titles = [f"rank {facts['rank']}, {facts['device']}", "memory at the peak", ""]
         yield self.table(titles, rows, right=[2])
+        if facts.get("activations"):
+            yield from self.activations(facts)
         if on_host := facts.get("host_peak_parts"):
             most = facts["host_peak_bytes"]
             sizes = {**on_host, name: most}.items()
@@ -170,6 +173,24 @@ class _Canvas:
             yield Text()
             calls = [(c["kind"], c["axis"], f"{c['calls']:,}", size(c["bytes"])) for c in found]
             yield self.table(["per step", "axis", "calls", "bytes"], calls, right=[2, 3])
+
+    def activations(self, facts: Facts) -> Iterator[RenderableType]:
+        whole = facts["peak_parts"]["activations"]
+        for key, title in (("by_kind", "activations"), ("by_module", "made in")):
+            rows = [
+                (
+                    name.replace("_", " ") if key == "by_kind" else name,
+                    self.bar(n, whole, "cyan"),
+                    size(n),
+                )
+                for name, n in facts["activations"][key].items()
+                if n > whole / _PARTS_SHOWN
+            ]
+            if rows:
+                yield Text()
+                yield self.table([title, "at the peak", ""], rows, right=[2])
+        if facts["peak_place"]:
+            yield self.text(f"\nThe peak is reached in {facts['peak_place']}.")
 
     def numerics(self, facts: Facts) -> Iterator[RenderableType]:
         trip = ", and a checkpoint round trip" * facts.get("checkpoint_round_trip", False)

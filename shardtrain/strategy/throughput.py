@@ -44,7 +44,8 @@ class Throughput(Callback):
         batch_idx: int,
     ) -> None:
         samples, tokens = samples_and_tokens(batch)
-        self._samples, self._tokens = self._samples + samples, self._tokens + tokens
+        self._samples += samples
+        self._tokens += tokens
         if trainer.global_step >= self._step + self.every_n_steps:
             self._log(trainer)
 

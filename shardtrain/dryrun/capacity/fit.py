@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from shardtrain.dryrun.capacity.cuda import cuda_kernels
-from shardtrain.dryrun.capacity.memory import MemoryTracker
 from shardtrain.dryrun.capacity.meter import STEPS, Counts, Meter
 from shardtrain.dryrun.capacity.placeholders import PlaceholderMode
 from shardtrain.dryrun.capacity.shapes import ShapeCache
@@ -59,8 +58,8 @@ class _Measured(Weightless):
 class _FitMeter(Meter, Callback):
     """Stops the run after two steps."""
 
-    def __init__(self, memory: MemoryTracker, feed: Feed, job: TrainerJob) -> None:
-        super().__init__(memory, job)
+    def __init__(self, mode: PlaceholderMode, feed: Feed, job: TrainerJob) -> None:
+        super().__init__(mode, job)
         self._feed = feed
         self._window: list[Counts] = []
         self._in_flight: InFlight | None = None
@@ -94,7 +93,9 @@ class _FitMeter(Meter, Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         self._before = self.counts()
-        self.work.update({BATCHES: 1, TOKENS: samples_and_tokens(batch)[1]})
+        samples, tokens = samples_and_tokens(batch)
+        self.samples = samples or None
+        self.work.update({BATCHES: 1, TOKENS: tokens})
         if not self._window:
             self._last_step_began = self._memory.now
 
@@ -129,8 +130,7 @@ class _FitMeter(Meter, Callback):
 
 def _attempt(job: TrainerJob, feed: Feed, shapes: ShapeCache, rank: int, assume: bool) -> Attempt:
     module, mode = weightless_module(job), PlaceholderMode(assume, shapes)
-    meter = _FitMeter(mode.memory, feed, job)
-    mode.work = meter.work if job.is_timed else None
+    meter = _FitMeter(mode, feed, job)
     attempt = Attempt(module, mode, meter)
     args = job.make_trainer_args()
     # No tensor may be filled, and even the shortest job shows two steps.

@@ -11,12 +11,14 @@ from math import inf
 from torch import Tensor
 
 from shardtrain.comm.world import Pending
+from shardtrain.dryrun.capacity.activations import IN_FLIGHT, OTHER, Origin, present_place
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.patching import patched
 from shardtrain.trees import Tree
 
 PARTS = ("weights", "gradients", "optimizer_state", "gathered_units", "activations")
 HOST_PARTS = ("weights", "gradients", "optimizer_state", "saved_inputs")
+_UNSEEN = Origin(IN_FLIGHT)
 
 
 @dataclass(slots=True)
@@ -29,6 +31,7 @@ class Allocation:
     part: str | None = None
     died: float = inf
     on_host: bool = False
+    origin: Origin = _UNSEEN
 
 
 class MemoryTracker:
@@ -38,6 +41,8 @@ class MemoryTracker:
         self._allocations: list[Allocation] = []
         self._live: dict[int, tuple[Allocation, object]] = {}
         self.total = self.peak = self._peak_time = 0
+        self.origin_of: Callable[[Tensor], Origin] = lambda tensor: Origin(OTHER)
+        self.peak_place = ""
         self._part: str | None = None  # of what is allocated now
         self.on_host = self.pinning = False  # likewise
         self.follows_operands = False  # whether what is computed from the host's tensors is its own
@@ -55,6 +60,7 @@ class MemoryTracker:
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._live:
             allocation = self._allocate(storage.nbytes(), known)
+            allocation.origin = self.origin_of(tensor)
             self._live[key] = allocation, weakref.ref(storage, lambda _: self._leave(key))
         return self._live[key][0]
 
@@ -75,6 +81,7 @@ class MemoryTracker:
         self.total += size
         if self.total > self.peak:
             self.peak, self._peak_time = self.total, allocation.born
+            self.peak_place = present_place()
         return allocation
 
     def _leave(self, key: int) -> None:
@@ -123,6 +130,11 @@ class MemoryTracker:
     def peak_parts(self) -> dict[str, int]:
         sizes = self._parts_at(self._peak_time, on_host=False)
         return {part: sizes[part] + sizes[None] * (part == "activations") for part in PARTS}
+
+    def activations_at_peak(self) -> Iterator[tuple[Origin, int]]:
+        for allocation in self._allocations[: self._peak_time + 1]:
+            if allocation.died > self._peak_time and not (allocation.on_host or allocation.part):
+                yield allocation.origin, allocation.size
 
     def host_peak_parts(self) -> dict[str, int]:
         sizes = self._parts_at(self._host_peak_time, on_host=True)

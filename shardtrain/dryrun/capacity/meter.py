@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardtrain.dryrun.capacity.activations import Origins
 from shardtrain.dryrun.capacity.cuda import step_as_on_cuda
-from shardtrain.dryrun.capacity.memory import MemoryTracker
+from shardtrain.dryrun.capacity.placeholders import PlaceholderMode
 from shardtrain.dryrun.job import Job
 from shardtrain.dryrun.timing.work import Counts as Counts
 from shardtrain.engine.engine import Engine
@@ -27,13 +28,16 @@ _ON_HOST = {
 class Meter:
     """Labels the state in the tracker, and counts collectives. Its user follows the loop."""
 
-    def __init__(self, memory: MemoryTracker, job: Job) -> None:
+    def __init__(self, mode: PlaceholderMode, job: Job) -> None:
         self.state = {"weights": 0, "gradients": 0, "optimizer_state": 0}
         self.per_step: Counts = Counter()
         self.work: Counts = Counter()  # so far, if the job is timed
         self.steps = 0
         self.skipped: dict[str, int] = {}  # bytes of the trained weights that a step did not use
-        self._memory, self._on_cuda, self._options = memory, job.on_cuda, job.config.options
+        self._memory, self._on_cuda, self._options = mode.memory, job.on_cuda, job.config.options
+        self._origins = mode.memory.origin_of = Origins(mode.modules)
+        mode.work = self.work if job.is_timed else None
+        self.samples: int | None = None  # of a batch, where that is known
         self._engines: list[Engine] = []
         self._optimizers: list[Optimizer] = []
         self._on_host = _ON_HOST[self._options.offload] if job.on_cuda else ()
@@ -43,6 +47,7 @@ class Meter:
         """`root` holds this engine's model, and those before it."""
         self._root, reducer = root, engine.scheduler.reducer
         self._engines.append(engine)
+        self._origins.watch_model(root, engine)
         receive = reducer.receive
 
         def labelling(group: ParamGroup, number: int, gradient: Tensor) -> None:

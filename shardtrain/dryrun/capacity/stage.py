@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from shardtrain.dryrun import places
+from shardtrain.dryrun.capacity import activations
 from shardtrain.dryrun.capacity.meter import Meter
 from shardtrain.dryrun.capacity.placeholders import DataDependent, PlaceholderMode
 from shardtrain.dryrun.capacity.routing import assumed_routing, describe_routing
@@ -128,6 +129,8 @@ def _describe(attempt: Attempt, parts: dict[str, int], plan: Plan, stage: Stage)
     stage.facts |= {
         "peak_bytes": sum(parts.values()),
         "peak_parts": parts,
+        "peak_place": attempt.mode.memory.peak_place,
+        "activations": activations.by_kind_and_module(attempt.mode.memory.activations_at_peak()),
         "collectives": [
             {"kind": kind, "axis": axis, "calls": calls, "bytes": counts["bytes", kind, axis]}
             for (what, kind, axis), calls in sorted(counts.items())
@@ -161,7 +164,13 @@ def _judge(
     total, facts = sum(parts.values()), stage.facts
     if usable is not None and total > usable:
         largest = max(parts, key=parts.__getitem__)
-        remedy = _remedy(largest, plan, on_cuda=facts["device"] == "cuda")
+        on_cuda, samples = facts["device"] == "cuda", attempt.meter.samples
+        if largest == "activations":
+            kinds = facts["activations"]["by_kind"]
+            remedies = activations.remedies(kinds, plan, on_cuda=on_cuda, samples=samples)
+        else:
+            remedies = _remedies(largest, plan, on_cuda=on_cuda)
+        remedy = f"To shrink it, {', or '.join(remedies)}."
         stage.problems.append(
             f"Rank {facts['rank']} needs {size(total)}"
             f"{'' if attempt.followed else ' before any activation'}, but has {size(usable)}:"
@@ -185,7 +194,7 @@ def _judge(
         stage.give_up(words) if usable is not None else stage.unchecked.append(words)
 
 
-def _remedy(part: str, plan: Plan, *, on_cuda: bool) -> str:
+def _remedies(part: str, plan: Plan, *, on_cuda: bool) -> list[str]:
     options, mesh = plan.options, plan.mesh
     placed = sorted({p.spec_rule for p in plan.parameters if p.spec_rule and p.spec != "auto"})
     spreading = {
@@ -209,9 +218,5 @@ def _remedy(part: str, plan: Plan, *, on_cuda: bool) -> str:
             **smaller_units,
             "raise sharding.mesh.tensor": True,
         },
-        "activations": {
-            "set sharding.activation_checkpointing=true": not plan.checkpointed,
-            "make the batch smaller and raise trainer.accumulate_grad_batches": True,
-        },
     }
-    return f"To shrink it, {', or '.join(text for text, fits in remedies[part].items() if fits)}."
+    return [text for text, fits in remedies[part].items() if fits]

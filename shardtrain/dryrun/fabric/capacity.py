@@ -37,8 +37,7 @@ class _Measured(OneRank, Watched):
 
     def __init__(self, job: FabricJob, mode: PlaceholderMode, entered: ExitStack) -> None:
         super().__init__(job, STEPS)
-        self.meter = Meter(mode.memory, job)
-        mode.work = self.meter.work if job.is_timed else None
+        self.meter = Meter(mode, job)
         self._mode, self._entered = mode, entered
         self._offloads = job.on_cuda and self.config.options.offload != "none"
         self._tracking = entered.enter_context(ExitStack())
