@@ -1,7 +1,8 @@
 """Any causal language model of transformers, from a config or pretrained, with optional LoRA."""
 
 import difflib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -11,7 +12,9 @@ from shardtrain.dryrun.report import some
 from shardtrain.errors import ConfigError
 from shardtrain.tasks import quantising
 from shardtrain.tasks.extras import require
-from shardtrain.tasks.language_model import LanguageModel, next_token_loss
+from shardtrain.tasks.language_model import Batch, LanguageModel, next_token_loss
+
+_IGNORED = -100
 
 
 class CausalLM(LanguageModel):
@@ -20,6 +23,8 @@ class CausalLM(LanguageModel):
     Without `pretrained`, `config` names a `model_type` and the weights are random.
     `lora` takes the arguments of peft's LoraConfig. `quantise` freezes the linear layers in a
     format of bitsandbytes, under LoRA on all of them unless `lora` says otherwise.
+
+    A batch may also be the model's own arguments, as transformers' collators make them.
     """
 
     def __init__(
@@ -54,12 +59,25 @@ class CausalLM(LanguageModel):
     def forward(self, tokens: Tensor) -> Tensor:
         return self.net(input_ids=tokens, use_cache=False).logits
 
-    def loss(self, tokens: Tensor) -> Tensor:
-        if not (self.training and self._balancing):
-            return super().loss(tokens)
-        output = self.net(input_ids=tokens[:, :-1], use_cache=False)
-        loss = next_token_loss(output.logits, tokens)
+    def loss(self, batch: Batch) -> Tensor:
+        if isinstance(batch, Mapping):
+            return cast(Tensor, self.net(**_with_labels(batch), use_cache=False).loss)
+        if not (isinstance(batch, Tensor) and self.training and self._balancing):
+            return super().loss(batch)
+        output = self.net(input_ids=batch[:, :-1], use_cache=False)
+        loss = next_token_loss(output.logits, batch[:, 1:])
         return loss if output.aux_loss is None else loss + self._balancing * output.aux_loss
+
+
+def _with_labels(batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if "input_ids" not in batch:
+        raise ConfigError(f"data: a batch has {some(list(batch))}, but no input_ids. Tokenize it.")
+    if "labels" in batch:
+        return batch
+    labels, mask = batch["input_ids"], batch.get("attention_mask")
+    if mask is not None:  # nor is a token predicted from the padding to its left
+        labels = labels.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), _IGNORED)
+    return {**batch, "labels": labels}
 
 
 def _config(pretrained: str | None, settings: dict[str, object]) -> Any:

@@ -1,6 +1,7 @@
 """Next-token prediction, written for one device, around any network that gives logits."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from lightning.pytorch import LightningModule
@@ -8,14 +9,18 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.nn import functional as F
 
+from shardtrain.errors import ConfigError
 from shardtrain.plan.values import choice
 from shardtrain.tasks.settings import require_at_least
 
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
 
-def next_token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+Batch = Tensor | Mapping[str, Tensor]
+
+
+def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
 class LanguageModel(LightningModule):
@@ -44,16 +49,22 @@ class LanguageModel(LightningModule):
         self.warmup_steps, self.decay_steps = warmup_steps, decay_steps
         self.prompt = prompt
 
-    def loss(self, tokens: Tensor) -> Tensor:
-        return next_token_loss(self(tokens[:, :-1]), tokens)
+    def loss(self, batch: Batch) -> Tensor:
+        if not isinstance(batch, Tensor):
+            raise ConfigError(
+                f"data: this model takes a tensor of token ids, not a {type(batch).__name__}."
+                " model=causal_lm also takes a dict with input_ids."
+            )
+        return next_token_loss(self(batch[:, :-1]), batch[:, 1:])
 
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self.loss(batch)
         self.log("train/loss", loss, prog_bar=True, sync_dist=True)
         return loss
 
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        self.log("val/loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        samples = len(batch["input_ids"] if isinstance(batch, Mapping) else batch)
+        self.log("val/loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=samples)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trained = [p for p in self.parameters() if p.requires_grad]

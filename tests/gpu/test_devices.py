@@ -10,9 +10,10 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from shardtrain import ShardedStrategy, full_state_dict
 from shardtrain.plan.config import load_config
+from tests.experts.support import family
 from tests.gpu.cards import CARDS, on_gpu
 from tests.habits import HABITS
-from tests.models import CASES, Stack, squared, tokens, vectors
+from tests.models import CASES, Stack, labelled_loss, squared, tokens, vectors
 from tests.strategy.test_layouts import mixed, preset, recommender, stack
 from tests.strategy.test_recompute import Boxed, noisy
 from tests.training import Task, batches, data_rank_on, noting, quiet_trainer
@@ -58,6 +59,7 @@ def jobs(size, device):
         }
         yield llama, tokens, shrinking | {"mesh": {"context": 2}}, {}
         yield llama, tokens, shrinking | preset("llama", tensor=2) | {"sequence_parallel": True}, {}
+        yield lambda: Task(family("mixtral"), labelled_loss), tokens, {"mesh": {"expert": 2}}, {}
         for schedule in ("1f1b", "interleaved"):
             stages = {"mesh": {"pipeline": 2}, "pipeline": {"schedule": schedule}}
             deep = lambda: Task(Stack(depth=4), squared)  # noqa: E731

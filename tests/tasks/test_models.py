@@ -78,3 +78,29 @@ def test_stored_weights_that_the_model_has_no_place_for_are_named(tmp_path):
     CausalLM(config={**LLAMA, "num_hidden_layers": 2}).net.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="no place for model.layers.1"):
         CausalLM(pretrained=str(tmp_path), config={"num_hidden_layers": 1})
+
+
+def test_dict_batches_count_the_tokens_that_each_sample_would_alone():
+    model, mask = CausalLM(config=LLAMA), torch.ones_like(TOKENS)
+    mask[0, :3] = mask[1, -2:] = 0
+    expected = (5 * model.loss(TOKENS[:1, 3:]) + 6 * model.loss(TOKENS[1:, :-2])) / 11
+    batch = transformers.BatchEncoding({"input_ids": TOKENS, "attention_mask": mask})
+    torch.testing.assert_close(model.loss(batch), expected)
+    labels = TOKENS.index_fill(0, torch.tensor(1), -100)
+    found = model.loss({"input_ids": TOKENS, "labels": labels})
+    torch.testing.assert_close(found, model.loss(TOKENS[:1]))
+    with pytest.raises(ConfigError, match="has text, but no input_ids"):
+        model.loss({"text": TOKENS})
+    with pytest.raises(ConfigError, match="causal_lm also takes a dict"):
+        GPT(width=8).loss(batch)
+
+
+def test_the_routers_loss_is_added_in_training_as_transformers_adds_it():
+    config = LLAMA | {
+        "model_type": "mixtral",
+        "num_key_value_heads": 2,
+        "router_aux_loss_coef": 2.0,
+    }
+    model = CausalLM(config=config | {"output_router_logits": True})
+    balancing = 2 * model.net(TOKENS[:, :-1]).aux_loss
+    torch.testing.assert_close(model.loss(TOKENS) - balancing, model.eval().loss(TOKENS))
