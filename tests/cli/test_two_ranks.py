@@ -1,6 +1,7 @@
 """The command as a user runs it, with real ranks."""
 
 import os
+import re
 import signal
 import sys
 
@@ -108,13 +109,14 @@ def test_a_wrong_rule_that_only_the_ranks_can_find_is_reported_once(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        (callback("Fail", batch=2, rank=0), 'raise KeyError("a fault'),
-        (callback("Fail", batch=2, rank=1), 'raise KeyError("a fault'),
-        (callback("Signal", name="SIGKILL", batch=2, rank=1), "rank"),
+        (callback("Fail", batch=2, rank=0), r'raise KeyError\("a fault'),
+        (callback("Fail", batch=2, rank=1), r'raise KeyError\("a fault'),
+        # The launcher or the watchdog may be the first to see it.
+        (callback("Signal", name="SIGKILL", batch=2, rank=1), "rank 1 was killed|Rank 1 is gone"),
     ],
 )
 def test_one_failing_rank_ends_the_job_with_status_1(tmp_path, fault, expected):
-    assert expected in train(tmp_path, *JOB, *fault, status=1).stderr
+    assert re.search(expected, train(tmp_path, *JOB, *fault, status=1).stderr)
 
 
 @pytest.mark.slow

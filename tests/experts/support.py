@@ -1,5 +1,7 @@
 """Small mixtures of experts: transformers' own, and layers as users write them."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from tests import models
 
 WIDTH = 8
+EXPERT = {"mesh": {"expert": 2}}
 RULE = {"rules": {"experts": {"match": "*.experts", "parallel": "expert"}}}
 STACKED_RULES = {"rules": RULE["rules"] | {"all": {"match": "*.experts.norm", "parallel": "none"}}}
 _ROUTED = {"num_experts_per_tok": 2, "initializer_range": 0.2}
@@ -105,3 +108,11 @@ def net(layer=Layer, experts=Stacked, preference=(0.0,) * 5):
 def few_tokens():
     """So few that ranks choose different experts."""
     return torch.randn(1, 3, WIDTH)
+
+
+KINDS = (net, STACKED_RULES), (partial(net, ListLayer, listed), RULE)
+
+
+def with_a_gradient_penalty(model, batch):
+    loss = models.squared(model, batch := batch.clone().requires_grad_())
+    return loss + torch.autograd.grad(loss, batch, create_graph=True)[0].square().sum()

@@ -9,6 +9,7 @@ from torch import nn
 from shardtrain import dry_run
 from tests.dryrun.support import assert_passes, facts, loader, numerics
 from tests.experts.support import (
+    EXPERT,
     RULE,
     WIDTH,
     DenseLayer,
@@ -20,7 +21,6 @@ from tests.experts.support import (
 from tests.models import VOCABULARY, labelled_loss, squared
 from tests.training import Task
 
-EXPERT = {"mesh": {"expert": 2}}
 TOKENS, HIDDEN, INNER = 4096, 256, 1024
 
 

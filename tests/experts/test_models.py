@@ -6,6 +6,7 @@ from math import inf
 import pytest
 
 from tests.experts.support import (
+    EXPERT,
     FAMILIES,
     RULE,
     STACKED_RULES,
@@ -19,7 +20,6 @@ from tests.models import squared
 from tests.sequence.support import masked_loss, padded_tokens
 from tests.training import Task, assert_equals_ddp
 
-EXPERT = {"mesh": {"expert": 2}}
 RECOMPUTED = {"activation_checkpointing": True}
 
 

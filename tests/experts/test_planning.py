@@ -10,10 +10,8 @@ from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from shardtrain.plan.copies import copies_of_note
 from shardtrain.plan.summary import bytes_per_rank
-from tests.experts.support import RULE, STACKED_RULES, ListLayer, family, listed, mlp, net
+from tests.experts.support import EXPERT, RULE, STACKED_RULES, ListLayer, family, listed, mlp, net
 from tests.plan.support import Node, bare
-
-EXPERT = {"mesh": {"expert": 2}}
 
 
 def plan_of(model, sharding, ranks=2):
