@@ -25,12 +25,13 @@ WARM_UP, STEADY = 3, 3
 TEXT = ["data.tokenizer=bytes", "data.seq_len=8", "data.batch_size=1", "model.pretrained=null"]
 LLAMA = "model_type:llama,vocab_size:256,hidden_size:16,intermediate_size:16,num_attention_heads:2"
 NARROW_LLAMA = [*TEXT, f"model.config={{{LLAMA},num_key_value_heads:2}}"]
-# Each recipe keeps its depth and its sharding, at a width that needs no download.
+# Each recipe keeps its sharding, and most their depth, at a width that needs no download.
 NARROW = {
     "distilgpt2": [*TEXT, "model.config={model_type:gpt2,n_embd:24,n_layer:6,vocab_size:256}"],
     "llama_8b": NARROW_LLAMA,
     "llama_8b_128k": [*NARROW_LLAMA, "sharding.mesh.context=2"],
     "llama_70b": [*NARROW_LLAMA, "sharding.mesh.tensor=2"],
+    "llama_70b_qlora": [*NARROW_LLAMA, "model.config.num_hidden_layers=4"],
     "mixtral": [
         *NARROW_LLAMA,
         "model.config.model_type=mixtral",
