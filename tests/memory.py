@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.comm import gloo_workers
+from shardtrain.comm import gloo_threads
 from shardtrain.comm.algorithms import NativeOnGloo
 from shardtrain.comm.real import RealWorld
 from shardtrain.patching import patched
@@ -22,7 +22,7 @@ def without_late_workers():
 
     def wait_for_workers_too(world, work):
         wait(world, work)
-        gloo_workers.wait_until_idle(pause=0.002)
+        gloo_threads.wait_until_idle(pause=0.002)
 
     def all_gather_at_once(*args):
         works, result = all_gather(*args)

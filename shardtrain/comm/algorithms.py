@@ -26,8 +26,10 @@ COMBINE: dict[Op, Callable[..., Tensor]] = {
 class Native:
     """The backend's own collectives."""
 
-    def all_gather(self, group: dist.ProcessGroup, local: Tensor, sizes: Sizes) -> Started:
-        whole = local.new_empty(len(local) * group.size() if sizes is None else sum(sizes))
+    def all_gather(
+        self, group: dist.ProcessGroup, local: Tensor, whole: Tensor, sizes: Sizes
+    ) -> Started:
+        """`local` may be this member's part of `whole` already."""
         if sizes is None:
             return [_torch.all_gather_single(whole, local, group, async_op=True)], lambda: whole
         parts = _parts(group, whole, sizes)
@@ -74,8 +76,9 @@ class NativeOnGloo(Native):
 class Pairwise(Native):
     """Exchanges between two ranks at a time, which Gloo does faster than its own collectives."""
 
-    def all_gather(self, group: dist.ProcessGroup, local: Tensor, sizes: Sizes) -> Started:
-        whole = local.new_empty(len(local) * group.size() if sizes is None else sum(sizes))
+    def all_gather(
+        self, group: dist.ProcessGroup, local: Tensor, whole: Tensor, sizes: Sizes
+    ) -> Started:
         parts = _parts(group, whole, sizes)
         works = [
             _exchange(group, local, to, parts[source], source) for to, source in _partners(group)

@@ -5,7 +5,7 @@ import ctypes
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
@@ -16,11 +16,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain import _torch
-from shardtrain.comm import gloo_workers
+from shardtrain.comm import gloo_threads
 from shardtrain.comm.algorithms import Native, NativeOnGloo, Pairwise
 from shardtrain.comm.hosts import Hosts, trees_of, unpickled
 from shardtrain.comm.lockstep import Lockstep
 from shardtrain.comm.polled import Polled
+from shardtrain.comm.pool import BufferPool
 from shardtrain.comm.stage_links import StageLinks
 from shardtrain.comm.tags import Event, Priority, Request
 from shardtrain.comm.world import (
@@ -31,6 +32,7 @@ from shardtrain.comm.world import (
     Op,
     Pending,
     Sizes,
+    Tag,
     World,
     bytes_of,
 )
@@ -91,7 +93,7 @@ def _leave_worlds() -> None:
         _worlds.popitem()[1].close()
     if dist.is_initialized() and not failed:
         dist.destroy_process_group()
-    gloo_workers.wait_until_idle()
+    gloo_threads.wait_until_idle()
 
 
 class RealWorld(World):
@@ -109,6 +111,10 @@ class RealWorld(World):
         self._on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
         on_gloo = NativeOnGloo if native else Pairwise
         self._algorithms = on_gloo() if self._on_gloo else Native()
+        is_tuned = self._on_gloo and not native
+        self._making = gloo_threads.never_preempting if is_tuned else nullcontext
+        # CUDA's allocator keeps freed blocks itself.
+        self.pool = BufferPool(device, recycles=device.type == "cpu" and not self._fake)
         self._timeout = timeout
         self._made: dict[tuple[object, ...], dist.ProcessGroup] = {}
         self._groups = {axis: self._group(axis, "any") for axis in SPANS if mesh.size(axis) > 1}
@@ -121,7 +127,9 @@ class RealWorld(World):
         self._connected: set[dist.ProcessGroup] = set()
         self._links: StageLinks | None = None
         if mesh.pipeline > 1 and not self._fake:
-            self._links = StageLinks(mesh, device, timeout + GROUP_MARGIN, on_gloo=self._on_gloo)
+            patience = timeout + GROUP_MARGIN
+            with self._making():
+                self._links = StageLinks(mesh, device, patience, on_gloo=self._on_gloo)
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -135,15 +143,17 @@ class RealWorld(World):
     def _group(self, axis: Axis, purpose: Literal["any", "reducing"]) -> dist.ProcessGroup:
         key = (self.mesh.groups(axis), purpose)
         if key not in self._made:
-            self._made[key], _ = dist.new_subgroups_by_enumeration(
-                [list(ranks) for ranks in key[0]], timeout=self._timeout + GROUP_MARGIN
-            )
+            with self._making():
+                self._made[key], _ = dist.new_subgroups_by_enumeration(
+                    [list(ranks) for ranks in key[0]], timeout=self._timeout + GROUP_MARGIN
+                )
         return self._made[key]
 
     @override
     def close_ring_of_stages(self) -> None:
         if self._links is not None:
-            self._links.close_ring()
+            with self._making():
+                self._links.close_ring()
 
     @property
     @override
@@ -321,7 +331,21 @@ class RealWorld(World):
             data = local.view(torch.uint8) if len(local) else local.new_empty(0, dtype=torch.uint8)
             joined = self._all_gather(data, axis, in_bytes)
             return joined.then(lambda whole: whole.view(dtype) if len(whole) else whole.to(dtype))
-        return self._pending(*self._algorithms.all_gather(self._groups[axis], local, sizes))
+        whole = local.new_empty(len(local) * self.mesh.size(axis) if sizes is None else sum(sizes))
+        return self._pending(*self._algorithms.all_gather(self._groups[axis], local, whole, sizes))
+
+    @override
+    def gather_shards(
+        self, flat: Tensor, dtype: torch.dtype, axis: Axis, tag: Tag, sizes: Sizes
+    ) -> Pending[Tensor]:
+        members, length = self.mesh.size(axis), len(flat)
+        if members == 1 or sizes is not None or dtype not in _TYPES_OF_EVERY_BACKEND:
+            return super().gather_shards(flat, dtype, axis, tag, sizes)
+        self._begin("all_gather", axis, tag, members * length * dtype.itemsize)
+        group, whole = self._groups[axis], self.pool.empty(members * length, dtype)
+        if (flat.dtype, flat.device) != (dtype, self.device) or flat.is_inference():
+            flat = whole.narrow(0, group.rank() * length, length).copy_(flat)  # sent from there
+        return self._pending(*self._algorithms.all_gather(group, flat, whole, None))
 
     @override
     def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from shardtrain.comm.pool import BufferPool
 from shardtrain.comm.tags import Priority, Request
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
@@ -89,6 +90,7 @@ class World(ABC):
         self.mesh = mesh
         self.device = device
         self.coords = coords  # the ranks that this process plays
+        self.pool = BufferPool(device, recycles=False)
         # By collective and axis. Bytes are those of the larger of input and output, on one rank.
         self.calls: Counter[tuple[str, Axis]] = Counter()
         self.bytes: Counter[tuple[str, Axis]] = Counter()
@@ -206,10 +208,17 @@ class World(ABC):
         self._begin("all_gather", axis, tag, total * local.element_size())
         return self._all_gather(local, axis, sizes)
 
+    def gather_shards(
+        self, flat: Tensor, dtype: torch.dtype, axis: Axis, tag: Tag, sizes: Sizes
+    ) -> Pending[Tensor]:
+        """`all_gather` of a unit's weights, which travel as `dtype`. The result counts writes."""
+        flat = flat.to(self.device, dtype, copy=flat.is_inference())
+        return self.all_gather(flat, axis, tag, sizes)
+
     def reduce_scatter(
         self, whole: Tensor, axis: Axis, tag: Tag, sizes: Sizes = None
     ) -> Pending[Tensor]:
-        """Sum a 1-D tensor, which is used up, and keep this member's part."""
+        """Sum a 1-D tensor, and keep this member's part. With `sizes`, the tensor is used up."""
         if self.mesh.size(axis) == 1:
             return Pending.done(whole)
         self._begin("reduce_scatter", axis, tag, self._numel(whole) * whole.element_size())

@@ -80,8 +80,10 @@ def _run(
     def exchanged() -> Tensor:
         if kind == "all_to_all":
             return world.all_to_all(tensor.contiguous(), axis, tag, sizes, sizes).wait()
-        reduce = world.all_reduce if kind == "all_reduce" else world.reduce_scatter
-        return reduce(tensor.clone(memory_format=torch.contiguous_format), axis, tag).wait()
+        if kind == "reduce_scatter":
+            return world.reduce_scatter(tensor.contiguous(), axis, tag).wait()
+        own_copy = tensor.clone(memory_format=torch.contiguous_format)
+        return world.all_reduce(own_copy, axis, tag).wait()
 
     if kind == "all_gather":
         result = world.all_gather(tensor.contiguous(), axis, tag, sizes or None).wait()

@@ -224,6 +224,9 @@ class _TracedRegion(TPRegion):
         self._is_open = False
         self._forget()
 
+    def regathers(self) -> list[Regather]:
+        return []  # a graph has no hooks
+
     def saving(self, regather: Regather, whole: Tensor) -> Function:
         return partial(_regathering, regather, whole) if self._regathers else nullcontext
 

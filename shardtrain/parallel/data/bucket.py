@@ -134,8 +134,7 @@ class Bucket:
         if self._replicated:
             return Pending.done(flat.to(dtype, copy=flat.is_inference()))
         tag = LoneRead(f"gathering {self.label} as {dtype}") if self._lone else None
-        flat = flat.to(self.world.device, dtype, copy=flat.is_inference())
-        return self.world.all_gather(flat, self._axis, tag, self._lengths)
+        return self.world.gather_shards(flat, dtype, self._axis, tag, self._lengths)
 
     def _gather_for_all_stages(self) -> Pending[list[Tensor]]:
         world, shard = self.world, self.tensors[0].shard
@@ -156,7 +155,7 @@ class Bucket:
         if not isinstance(packing, InARow) or index in self._placed:
             return None
         if self._joined is None:
-            self._joined = world.each(packing.empty, dtype, world.device)
+            self._joined = world.each(packing.empty, dtype, world.pool)
         place = self._placed[index] = world.each(packing.view, self._joined, index)
         return cast(Tensor, place)
 
@@ -170,7 +169,7 @@ class Bucket:
         world, joined, placed = self.world, self._joined, self._placed
         self.drop_gradients()
         if joined is None or joined.dtype != dtype:
-            return cast(Tensor, world.each(self._packing.pack, gradients, dtype, world.device))
+            return cast(Tensor, world.each(self._packing.pack, gradients, dtype, world.pool))
         in_place = {index for index, place in placed.items() if gradients[index] is place}
         fill = cast(InARow, self._packing).fill
         return cast(Tensor, world.each(fill, joined, gradients, in_place))
@@ -196,9 +195,11 @@ class Bucket:
             pending = world.all_reduce(flat, copies, None)
             yield
             flat = pending.wait()
-        if self.tensors[0].shard.layout.tensor_ranks == 1:
+        if self.tensors[0].shard.layout.tensor_ranks == 1 and world.mesh.tensor > 1:
             # Tensor peers computed the same gradient, but GPU kernels need not agree to the bit.
-            flat = world.broadcast(flat, "tensor", None).wait()
+            pending = world.broadcast(flat, "tensor", None)
+            yield
+            flat = pending.wait()
         ranks = world.mesh.size("gradient")
 
         host = self._host

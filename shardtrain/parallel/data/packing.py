@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from shardtrain.comm.pool import BufferPool
 from shardtrain.plan.layout import Flat, Layout, Shape, Span
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.pages import map_pages
@@ -69,7 +70,7 @@ class Packing(ABC):
 
     @abstractmethod
     def pack(
-        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, pool: BufferPool
     ) -> Tensor:
         """The inverse of `unpack`, with zeros for None."""
 
@@ -107,12 +108,12 @@ class InARow(Packing):
         ]
 
     def pack(
-        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, pool: BufferPool
     ) -> Tensor:
-        return self.fill(at, self.empty(at, dtype, device), slices, ())
+        return self.fill(at, self.empty(at, dtype, pool), slices, ())
 
-    def empty(self, at: MeshCoord, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(self._joined_length(at), dtype=dtype, device=device)
+    def empty(self, at: MeshCoord, dtype: torch.dtype, pool: BufferPool) -> Tensor:
+        return pool.empty(self._joined_length(at), dtype)
 
     def view(self, at: MeshCoord, joined: Tensor, index: int) -> Tensor:
         start, _, shape, strides = self.places(at)[index]
@@ -207,10 +208,10 @@ class BoxPacking(Packing):
         return slices
 
     def pack(
-        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, device: torch.device
+        self, at: MeshCoord, slices: Gradients, dtype: torch.dtype, pool: BufferPool
     ) -> Tensor:
         numel = sum(prod(layout.slice_shape(at)) for layout in self.layouts)
-        joined = torch.empty(numel, dtype=dtype, device=device)
+        joined = pool.empty(numel, dtype)
         for number, index, start, sizes in self._parts(at):
             part, tensor = joined.narrow(0, start, prod(sizes)).view(sizes), slices[number]
             if tensor is None:

@@ -160,6 +160,7 @@ class UnshardScheduler:
         if is_head and self._prefetch and not ahead and torch.is_grad_enabled():
             self._kept.update(_linked(group, "before", 1))
         self._hold([*self.running, group, *ahead])
+        self.world.pool.open()  # no idle buffer stays while activations grow
 
     def leave(self, inner: Collection[ParamGroup], *, backward_follows: bool = False) -> None:
         """The copy stays until something else needs the room: the same unit may be next.
@@ -184,6 +185,7 @@ class UnshardScheduler:
             self._last.after = None
         if not backward_follows:
             self._kept.clear()
+            self.world.pool.close()
         self._hold([], spare=[group, self._last] if backward_follows else [])
         for call in self.after_forward:
             call()
@@ -222,6 +224,7 @@ class UnshardScheduler:
         # A backward inside this one, as reentrant checkpointing makes, ends with it.
         if not self._backward_open:
             self._backward_open = True
+            self.world.pool.open()
             if self._any_pinned() or not _torch.accumulates_everywhere():
                 self.reducer.expect_strays()
             if self._last is not None:
@@ -251,6 +254,7 @@ class UnshardScheduler:
     def release_idle(self) -> None:
         self._kept.clear()
         self._last = None
+        self.world.pool.close()
         self._hold([], spare=self.running)
 
     def reset(self) -> None:

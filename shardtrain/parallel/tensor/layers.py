@@ -105,7 +105,7 @@ def _multiply(
         stays_split = style.kind == "colwise" and not style.gather_output
         if stays_split:
             region.open()
-        input, saving = (region.shared_input if stays_split else region.whole_input)(input, name)
+        input, saving, _ = (region.shared_input if stays_split else region.whole_input)(input, name)
         with saving():
             output = call_gathered(product, (input, weight, bias), {}, sliced=True, may_round=True)
         if stays_split and region.audit:
@@ -115,7 +115,7 @@ def _multiply(
         return cast(Tensor, output) if stays_split else join_slices(output, world, cut, -1, name)
 
     if style.kind == "rowwise" and not style.split_input:
-        positions = region.positions_of(input := plain(input))
+        positions, regathers = region.positions_of(input := plain(input)), region.regathers()
         region.close()
         input = region.audit.closing(input, name) if region.audit else input
     else:
@@ -124,6 +124,8 @@ def _multiply(
         partial_sums = call_gathered(
             product, (input, weight, None), {}, sliced=True, may_round=True
         )
+        for regather in regathers:
+            regather.overlap_with(partial_sums)
         own = positions.run("scatter", positions.stacked(partial_sums))
         output = SequenceShard.of(own, positions)
         return output if bias is None else output + bias.to(output.dtype)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from math import prod
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.world import Pending
 from shardtrain.tensor.sequence.split import Split
 
 
@@ -17,7 +19,7 @@ class Regather:
 
     def __init__(self, local: Tensor, split: Split) -> None:
         self._local, self._version, self._split = local.detach(), _torch.version_of(local), split
-        self._whole: Tensor | None = None
+        self._whole: Pending[Tensor] | None = None
         self._layers = self._waiting = 0
 
     def in_place_of(self, whole: Tensor) -> AbstractContextManager[None]:
@@ -44,6 +46,16 @@ class Regather:
         finally:
             wholes.clear()
 
+    def overlap_with(self, product: Tensor) -> None:
+        """The gather is then under way during the backward of this later product."""
+        if self._layers and product.grad_fn is not None:
+            product.grad_fn.register_prehook(self._start)
+
+    @torch.compiler.disable
+    def _start(self, gradients: object = None) -> None:
+        if self._whole is None:
+            self._whole, self._waiting = self._split.start_joining(self._local), self._layers
+
     @torch.compiler.disable
     def _again(self, shape: torch.Size) -> Tensor:
         if _torch.version_of(self._local) != self._version:
@@ -51,9 +63,8 @@ class Regather:
                 "one of the variables needed for gradient computation has been modified by an"
                 " inplace operation: the input of a column split."
             )
-        whole = self._whole
-        if whole is None:
-            whole, self._waiting = self._split.join(self._local), self._layers
+        self._start()
+        whole = cast(Pending[Tensor], self._whole)
         self._waiting -= 1
         self._whole = whole if self._waiting else None
-        return whole.reshape(shape)
+        return whole.wait().reshape(shape)

@@ -27,6 +27,7 @@ class WholeInput(NamedTuple):
 
     tensor: Tensor
     saving: Callable[[], AbstractContextManager[None]] = nullcontext
+    regather: Regather | None = None
 
 
 class TPRegion:
@@ -87,7 +88,12 @@ class TPRegion:
         split, local = tensor.state.split, tensor.local()
         local = local.to(_cast_type(local))
         whole = split.unstacked(split.run("gather", local))
-        return WholeInput(whole, self.saving(Regather(local, split), whole))
+        regather = Regather(local, split)
+        return WholeInput(whole, self.saving(regather, whole), regather)
+
+    def regathers(self) -> list[Regather]:
+        """Of the column splits that the next row split closes."""
+        return [shared.regather for _, _, shared in self._inputs if shared.regather is not None]
 
     def saving(
         self, regather: Regather, whole: Tensor

@@ -72,16 +72,13 @@ def _run(tensor: Tensor, kind: Kind, world: World, axis: Axis, factor: float) ->
         joined = world.all_gather(tensor.contiguous().view(-1), axis, tag).wait()
         return _unviewed(joined, (ranks, *tensor.shape))
     if kind == "sum":
-        return world.all_reduce(_own_copy(tensor), axis, tag).wait()
+        own_copy = tensor.clone(memory_format=torch.contiguous_format)
+        return world.all_reduce(own_copy, axis, tag).wait()
     if kind == "exchange":
         ones = [1] * ranks
         return kept(lambda: world.all_to_all(tensor.contiguous(), axis, tag, ones, ones).wait())
-    own = kept(lambda: world.reduce_scatter(_own_copy(tensor).view(-1), axis, tag).wait())
+    own = kept(lambda: world.reduce_scatter(tensor.contiguous().view(-1), axis, tag).wait())
     return _unviewed(own, tensor.shape[1:])
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _unviewed(flat: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardtrain.comm.world import World
+from shardtrain.comm.world import Pending, World
 from shardtrain.plan.mesh import Axis
 from shardtrain.tensor.sequence.collectives import Kind, collective
 
@@ -82,6 +82,12 @@ class Split(NamedTuple):
 
     def join(self, local: Tensor) -> Tensor:
         return self.unstacked(self.run("join", local))
+
+    def start_joining(self, local: Tensor) -> Pending[Tensor]:
+        """`join`, of a tensor that needs no gradient."""
+        flat, tag = local.contiguous().view(-1), f"gathering positions of {local.ndim} dimensions"
+        joined, shape = self.world.all_gather(flat, self.axis, tag), (self.ranks, *local.shape)
+        return joined.then(lambda parts: self.unstacked(parts.view(shape)))
 
     def moved(self, local: Tensor, other: "Split") -> Tensor:
         """This rank's part under a split of another dimension."""
