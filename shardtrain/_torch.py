@@ -200,6 +200,21 @@ def with_callers_autocast() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """In an operator's kernel, where torch has turned autograd off for all that it calls."""
+    keys = torch._C.DispatchKey
+    with torch._C._PreserveDispatchKeyGuard():
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+        yield
+
+
+def retains_graph() -> bool:
+    """Of the backward that is under way."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def tensors_by_rank(tensor: LocalTensor) -> list[Tensor]:
     return [tensor._local_tensors[rank] for rank in range(len(tensor._local_tensors))]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardtrain import _torch, trees
 from shardtrain.parallel.data.gather import call_gathered
 from shardtrain.patching import patched, swapped
+from shardtrain.plan.plan import EXPERT_STYLE
 from shardtrain.tensor.activation import Activation
 from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded
@@ -38,6 +39,10 @@ class Compiler:
         has_styles = any(parameter.shard.style is not None for _, _, parameter in slots)
         if has_styles or any(True for _ in trees.leaves((args, kwargs), Activation)):
             return self._by_rules(forward, slots, args, kwargs)
+        if any(_is_an_experts(parameter) for _, _, parameter in slots):
+            output = self._whole(forward, slots, args, kwargs)
+            if output is not NotImplemented:
+                return output
         return self._plainly(forward, [s for s in slots if _computes_plainly(s[2])], args, kwargs)
 
     def _plainly(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
@@ -54,15 +59,21 @@ class Compiler:
         return call_gathered(run, ([parameter for _, _, parameter in slots],), {})
 
     @torch.compiler.disable
-    def _by_rules(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
-        """With tensor-parallel layers or split positions, whose rules dynamo cannot follow."""
+    def _whole(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
         if not _torch.compiles_as_usual():
-            return forward(*args, **kwargs)
+            return NotImplemented
         if self._one_graph is None:
             from shardtrain.engine.graphs.capture import OneGraph
 
             self._one_graph = OneGraph(self._module)
-        if (output := self._one_graph(forward, slots, args, kwargs)) is not NotImplemented:
+        return self._one_graph(forward, slots, args, kwargs)
+
+    @torch.compiler.disable
+    def _by_rules(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
+        """With tensor-parallel layers or split positions, whose rules dynamo cannot follow."""
+        if not _torch.compiles_as_usual():
+            return forward(*args, **kwargs)
+        if (output := self._whole(forward, slots, args, kwargs)) is not NotImplemented:
             return output
         with ExitStack() as stack:
             for part in list(_parts_of(self._module)):
@@ -94,6 +105,10 @@ def _run_part(
 
 def _recording() -> object:
     return torch.is_grad_enabled(), _torch.saved_tensor_hooks_in_force()
+
+
+def _is_an_experts(parameter: Sharded) -> bool:
+    return parameter.shard.plan is not None and parameter.shard.plan.style == EXPERT_STYLE
 
 
 def _computes_plainly(parameter: Sharded) -> bool:

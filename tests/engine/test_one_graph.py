@@ -1,38 +1,24 @@
 """With `compile`, a block is one graph on the axes that cut weights or positions, or else exact."""
 
 import warnings
-from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain import full_state_dict
+from shardtrain.errors import OutOfStepError
 from tests import models
+from tests.compiling import COMPILE, counting
 from tests.dryrun.support import SPLIT_MLP
 from tests.models import labelled_loss, tokens
 from tests.ranks import on_gloo
 from tests.sequence.support import CONTEXT, SELECTIVE, SEQUENCE, WIDE
 from tests.training import Task, assert_equals_ddp, noting, train, world_of
-
-COMPILE = {"compile": True}
-
-
-@contextmanager
-def counting():
-    """That backend traces and differentiates as the default does, without a C++ compiler."""
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
-        yield graphs
 
 
 def llama():
@@ -158,15 +144,18 @@ def test_changing_lengths_need_a_few_graphs(ranks):
     assert ranks(2, of_many_lengths) == [4, 4]
 
 
-def graphs_of_a_mixtral():
-    def make():
-        return Task(models.causal("mixtral", use_cache=False, **WIDE), labelled_loss)
+def with_another_graph_on_one_peer():
+    class Twice(models.Block):
+        again = dist.get_rank() == 1
 
-    with counting() as graphs:
-        assert_equals_ddp(make, tokens, SEQUENCE | COMPILE, steps=2)
-    return len(graphs)
+        def forward(self, x):
+            return super().forward(super().forward(x) if self.again else x)
+
+    make = lambda: Task(models.Stack(Twice, depth=2), models.squared)  # noqa: E731
+    with counting(), pytest.raises(OutOfStepError, match="running the graph of"):
+        train(make, partial(torch.randn, 2, 4, 6), SPLIT_MLP | COMPILE, tensor=2)
 
 
 @on_gloo
-def test_beside_experts_attention_the_norms_and_the_router_are_a_graph_each(ranks):
-    assert ranks(2, graphs_of_a_mixtral) == [3, 3]
+def test_peers_whose_graphs_differ_get_an_error(ranks):
+    ranks.alone(2, with_another_graph_on_one_peer)

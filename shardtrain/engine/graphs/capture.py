@@ -15,8 +15,9 @@ from torch import Tensor, fx, nn
 
 from shardtrain import _torch, trees
 from shardtrain.comm.real import RealWorld
+from shardtrain.engine.graphs import experts, recorders
 from shardtrain.engine.graphs.collectives import Caller, NotOneGraph
-from shardtrain.engine.graphs.lowering import Lowering, Positions, Role, unwrapped, wrapped
+from shardtrain.engine.graphs.lowering import Lowering, Positions, Role, restored, unwrapped
 from shardtrain.engine.graphs.stand_ins import forward_to, stand_in_for
 from shardtrain.parallel.data.gather import call_gathered
 from shardtrain.parallel.tensor.layers import TPStyle
@@ -69,7 +70,11 @@ class OneGraph:
         styles = (weight.shard.style for weight in weights)
         region = next((style.region for style in styles if isinstance(style, TPStyle)), None)
         occasion = self._module.training, torch.is_grad_enabled()
-        if self._has_been_one.get(occasion) is False or not _may_be_one(weights, shards, region):
+        if self._has_been_one.get(occasion) is False:
+            return NotImplemented
+        members = experts.members_of(self._module)
+        inside = {id(slot.tensor) for member in members for slot in member.weights}
+        if not _may_be_one([w for w in weights if id(w) not in inside], shards, region):
             return NotImplemented
         world = weights[0].shard.world if weights else shards[0].state.split.world
         if not isinstance(world, RealWorld):
@@ -83,10 +88,12 @@ class OneGraph:
         def run(values: list[Tensor]) -> Any:
             given = [*zip(weights, values, strict=True), *((shard, shard) for shard in shards)]
             capture = _capturing(cast(Hashable, type(self._module)), occasion)
-            return _on_stand_ins(call, given, slots, partial(capture, forward), (args, kwargs))
+            with experts.marked(members):
+                return _on_stand_ins(call, given, slots, partial(capture, forward), (args, kwargs))
 
         try:
-            output = call_gathered(run, (weights,), {}, sliced=True) if weights else run([])
+            with recorders.postponed(self._module):
+                output = call_gathered(run, (weights,), {}, sliced=True) if weights else run([])
         except _NOT_COMPILED as error:
             log.info("sharding.compile: %s is not one graph: %s", self._caller.name, error)
             self._has_been_one.setdefault(occasion, False)
@@ -193,13 +200,11 @@ def _captured(graph: fx.GraphModule, examples: Sequence[object]) -> Function:
             lowering = Lowering(graph, roles, place, audit, regathers=call.regathers)
             compiled[key] = lowering, _compile(lowering)
         lowering, function = compiled[key]
-        with call.stance:
+        with call.stance, experts.running(lowering.sites):
             outputs = function(call.caller.handle, [split.length for split in splits], *values)
         assert lowering.origins is not None
-        return [
-            wrapped(output, [splits[number]._replace(dim=dim) for number, dim in origins])
-            for output, origins in zip(outputs, lowering.origins, strict=True)
-        ]
+        pairs = zip(outputs, lowering.origins, strict=True)
+        return [restored(output, origins, splits) for output, origins in pairs]
 
     return with_handlers
 

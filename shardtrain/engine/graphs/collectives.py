@@ -98,12 +98,19 @@ def _outline(
     return tensor.new_empty([rows] if kind in ("all_gather", "reduce_scatter") else tensor.shape)
 
 
+def ordered_operator(schema: str, run: Callable[..., Any], outline: Callable[..., Any]) -> Any:
+    """One that talks to other ranks, so that no compiler may drop, repeat or move it."""
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardtrain::{name}", outline, lib=_library)
+    _torch.keep_in_order(operator := getattr(torch.ops.shardtrain, name).default)
+    return operator
+
+
 _library = torch.library.Library("shardtrain", "FRAGMENT")
-_library.define(
+_operator = ordered_operator(
     "collective(Tensor tensor, Tensor handle, str kind, str along, int number, SymInt rows,"
-    " SymInt[] sizes) -> Tensor"
+    " SymInt[] sizes) -> Tensor",
+    _run,
+    _outline,
 )
-_library.impl("collective", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("shardtrain::collective", _outline, lib=_library)
-_operator = torch.ops.shardtrain.collective.default
-_torch.keep_in_order(_operator)

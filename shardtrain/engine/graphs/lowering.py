@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import combinations
+from itertools import combinations, count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from shardtrain import _torch, trees
 from shardtrain.comm.world import World
+from shardtrain.engine.graphs import experts
 from shardtrain.engine.graphs.collectives import NotOneGraph, TracedWorld
 from shardtrain.engine.graphs.stand_ins import own_part
 from shardtrain.parallel.tensor.audit import Audit
@@ -19,7 +20,7 @@ from shardtrain.parallel.tensor.layers import ROUTES, TPStyle
 from shardtrain.parallel.tensor.regather import Regather
 from shardtrain.parallel.tensor.region import TPRegion
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
-from shardtrain.plan.plan import ParameterPlan
+from shardtrain.plan.plan import EXPERT_STYLE, ParameterPlan
 from shardtrain.tensor.activation import ANSWERED, Activation, comes_first
 from shardtrain.tensor.kept import keeping_nothing
 from shardtrain.tensor.sequence import blocks
@@ -40,7 +41,14 @@ class Positions(NamedTuple):
 
 
 Role = ParameterPlan | tuple[Positions, ...]  # of an input. A plain one has no positions.
-Origin = tuple[int, int]  # of an output's split: which of the inputs' it is, and its new dimension
+
+
+class Origin(NamedTuple):
+    """Of an output's split: which of the inputs' it is, and where its positions are now."""
+
+    number: int
+    dim: int
+    inner: int
 
 
 def unwrapped(tensor: Any) -> tuple[Any, list[Split]]:
@@ -55,6 +63,14 @@ def unwrapped(tensor: Any) -> tuple[Any, list[Split]]:
 def wrapped(local: Tensor, splits: Sequence[Split]) -> Tensor:
     for split in reversed(splits):
         local = SequenceShard.of(local, split)
+    return local
+
+
+def restored(local: Tensor, origins: Sequence[Origin], given: Sequence[Split]) -> Tensor:
+    """An output of the graph as split positions. Their `outer` may differ from call to call."""
+    for number, dim, inner in reversed(origins):
+        outer = local.shape[dim] // (given[number].part * inner)
+        local = SequenceShard.of(local, given[number]._replace(dim=dim, outer=outer, inner=inner))
     return local
 
 
@@ -73,6 +89,7 @@ class Lowering:
         self._graph, self._roles, self._place = graph, roles, place
         self._audit, self._regathers = audit and audit.of_one_graph(), regathers
         self.origins: list[list[Origin]] | None = None  # by output, once it has been traced
+        self.sites: dict[int, experts.Site] = {}
 
     def __call__(self, handle: Tensor, lengths: Sequence[int], *values: Any) -> tuple[Any, ...]:
         world = cast(World, TracedWorld(*self._place, handle))
@@ -91,7 +108,8 @@ class Lowering:
             if role:
                 guarded.append((value, _torch.version_of(value)))
         with keeping_nothing(), blocks.refusing_whole(NotOneGraph), _RefusingOwnDraws(region):
-            results = list(map(unwrapped, _Interpreter(self._graph).run(*inputs)))
+            interpreter = _Interpreter(self._graph, partial(experts.lowered, world, self.sites))
+            results = list(map(unwrapped, interpreter.run(*inputs)))
         if region.is_open:
             raise NotOneGraph("it ends between a column split and its row split")
         if any(_torch.version_of(value) != version for value, version in guarded):
@@ -109,8 +127,8 @@ class Lowering:
 
 def _origin(split: Split, given: Sequence[Split]) -> Origin:
     for number, other in enumerate(given):
-        if split == other._replace(dim=split.dim):
-            return number, split.dim
+        if (split.axis, split.length) == (other.axis, other.length) and type(split.inner) is int:
+            return Origin(number, split.dim, split.inner)
     raise NotOneGraph("it returns or keeps split positions that it has reshaped")
 
 
@@ -126,6 +144,17 @@ def _require_own_memory(results: Sequence[tuple[Any, list[Split]]], inputs: Sequ
 
 class _Interpreter(fx.Interpreter):
     """Dynamo has made constants of shapes and types, so the rules must come to the same ones."""
+
+    def __init__(self, graph: fx.GraphModule, call_experts: Function) -> None:
+        super().__init__(graph)
+        self._call_experts, self._numbers = call_experts, count()
+
+    def call_function(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        if target is not experts.call_of_experts:
+            return super().call_function(target, args, kwargs)
+        member, weights, own_args, own_kwargs = args
+        slices = [w.shard.local if isinstance(w, Sharded) else w for w in weights]
+        return self._call_experts(next(self._numbers), member, slices, own_args, own_kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         try:
@@ -192,6 +221,8 @@ class _TracedWeight(Sharded):
 
         def read(weight: Sharded) -> Tensor:
             shard, value = weight.shard, weight.shard.local
+            if shard.plan is not None and shard.plan.style == EXPERT_STYLE:
+                raise NotOneGraph("it reads a weight of its experts outside them")
             if (cut := shard.layout.cut) is not None and not sliced:
                 value = join_slices(value, shard.world, cut, cut.dim, shard.name)
                 joined.append((value, _torch.version_of(value)))

@@ -34,14 +34,15 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, reads: list[Read], outer: tuple[Callable[..., Any], ...] | None) -> None:
         def pack(tensor: Tensor) -> _Saved:
             with _torch.without_subclass_handlers():
-                base = (
-                    tensor._base
-                    if tensor.layout == torch.strided and not tensor.is_nested
-                    else None
-                )
+                is_dense = tensor.layout == torch.strided and not tensor.is_nested
+                base = tensor._base if is_dense else None
                 for read in reads:
                     if (tensor is read.value or base is read.value) and not read.joined:
                         return SavedWeight(read, tensor)
+                if is_dense and type(tensor) is Tensor and not tensor.requires_grad:
+                    for read in reads:  # compiled code saves its views detached
+                        if not read.joined and _lies_in(tensor, read.value):
+                            return SavedWeight(read, tensor)
                 if outer is None:
                     return _SavedActivation(tensor)
             packed = outer[0](tensor)
@@ -53,6 +54,14 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __exit__(self, *args: object) -> None:
         super().__exit__(*args)
         self._reads.clear()
+
+
+def _lies_in(tensor: Tensor, value: Tensor) -> bool:
+    """A unit's weights share one storage, and none overlaps another."""
+    if not _torch.shares_storage(tensor, value) or not tensor.numel():
+        return False
+    start = tensor.storage_offset() * tensor.itemsize - value.storage_offset() * value.itemsize
+    return bool(0 <= start < value.nbytes)
 
 
 @_torch.never_traced
@@ -85,7 +94,7 @@ class SavedWeight:
         self.group, self.number, self.rounded_to = read.group, read.number, read.rounded_to
         self.shard, self.steps = read.shard, read.shard.steps
         self.geometry = (
-            None if tensor is read.value else read.shard.world.each(_geometry, tensor, read.value)
+            None if tensor is read.value else read.shard.world.each(geometry_of, tensor, read.value)
         )
 
     def __call__(self) -> Tensor:
@@ -105,7 +114,7 @@ class SavedWeight:
             value = value.to(self.rounded_to)
         if self.geometry is None:
             return value.detach()
-        return cast(Tensor, shard.world.each(_view, value, self.geometry))
+        return cast(Tensor, shard.world.each(view_like, value, self.geometry))
 
 
 class _Geometry(NamedTuple):
@@ -119,12 +128,12 @@ class _Geometry(NamedTuple):
     is_neg: bool
 
 
-def _geometry(at: MeshCoord, view: Tensor, value: Tensor) -> _Geometry:
+def geometry_of(at: MeshCoord, view: Tensor, value: Tensor) -> _Geometry:
     offset = int(view.storage_offset() * view.itemsize - value.storage_offset() * value.itemsize)
     return _Geometry(view.shape, view.stride(), offset, view.dtype, view.is_conj(), view.is_neg())
 
 
-def _view(at: MeshCoord, value: Tensor, geometry: _Geometry) -> Tensor:
+def view_like(at: MeshCoord, value: Tensor, geometry: _Geometry) -> Tensor:
     shape, stride, offset, dtype, is_conj, is_neg = geometry
     start = (int(value.storage_offset()) * value.itemsize + offset) // dtype.itemsize
     if dtype == value.dtype:

@@ -4,10 +4,9 @@ Each rank calls the module's own forward on the tokens that reach it, as if the 
 rank's experts and each token had chosen one. The sender weighs and adds what comes back.
 """
 
-import inspect
 from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from shardtrain.comm.exchanges import Exchange, Program, run_program
 from shardtrain.comm.tags import Routing
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.expert import proof, routing
+from shardtrain.parallel.expert.calls import Convention, mix, unfit
 from shardtrain.parallel.expert.experts import (
     Experts,
     Slot,
@@ -29,10 +29,8 @@ from shardtrain.parallel.expert.experts import (
 from shardtrain.parallel.expert.proof import Call
 from shardtrain.patching import swapped
 from shardtrain.plan.mesh import MeshCoord
-from shardtrain.tensor.activation import plain
+from shardtrain.tensor.node_hooks import is_hooked
 from shardtrain.tensor.sequence.collectives import collective
-from shardtrain.tensor.sequence.rules import aligned
-from shardtrain.tensor.sequence.shard import SequenceShard
 from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded
 
@@ -48,85 +46,49 @@ class StackedExperts(Experts):
             mark_renumbered(slots_of(self.module), False)
             return cast(Tensor, forward(*args, **kwargs))  # on whole weights
         self._refuse_hooks(self.module)
-        call, (tokens, ids, weights) = self._understood(forward, args, kwargs)
         self._constants = [v for v in (*args, *kwargs.values()) if isinstance(v, int | float)]
-        rows = (tensor.flatten(0, -2) for tensor in (tokens, ids.long(), weights))
-        call = partial(_as_given, call, tokens.ndim, ids.dtype)
-        output = self._of_positions(call, *rows)
-        return output.reshape(*tokens.shape[:-1], output.shape[-1])
+        return mix(self.plan, self.world, partial(self._fetch, forward), forward, args, kwargs)
+
+    def prepare_for_graph(self, slots: Sequence[Slot]) -> bool:
+        """Whether `results` is all that a call needs. Only of experts that the model's own plan
+        names is it known beforehand that those have the tokens' width."""
+        is_watched = any(
+            is_hooked(t) if isinstance(t, Sharded) else t.requires_grad for *_, t in slots
+        )
+        if self.plan.rule is not None or is_watched or self._needs_all_tokens():
+            return False
+        mark_renumbered(slots, True)
+        return True
 
     def _needs_all_tokens(self) -> bool:
         """What peers that share a batch can do together instead."""
         drops = any(isinstance(m, nn.Dropout) and m.p and m.training for m in self.module.modules())
         return drops or hooked_inside(self.module) is not None
 
-    def _understood(self, forward: Function, args: Args, kwargs: Kwargs) -> tuple[Call, Args]:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        keys = [key for key, value in given.items() if isinstance(value, Tensor)]
-        if kwargs:
-            places = {name: n for n, name in enumerate(inspect.signature(forward).parameters)}
-            keys.sort(key=lambda key: key if isinstance(key, int) else places.get(key, len(places)))
-        floats = [key for key in keys if given[key].is_floating_point()]
-        keys = [*floats[:1], *(key for key in keys if key not in floats), *floats[1:]]
-        tensors = tuple(given[key] for key in keys)
-        if not (
-            (len(keys), len(floats)) == (3, 2)
-            and tensors[0].ndim > 1
-            and tensors[0].shape[:-1] == tensors[1].shape[:-1]
-            and tensors[1].shape == tensors[2].shape
-            and tensors[1].dtype != torch.bool
-        ):
-            got = ", ".join(f"{given[key].dtype} {list(given[key].shape)}" for key in keys)
-            raise self._unfit(f"is called with {got or 'no tensor'}")
+    def _fetch(
+        self, forward: Function, convention: Convention, tokens: Tensor, ids: Tensor
+    ) -> Tensor:
+        slots = slots_of(self.module)
+        run = partial(self.results, forward, convention, slots, tokens, ids)
+        return self._with_values(slots, run)
 
-        def call(*tensors: Tensor) -> Tensor:
-            own = given | dict(zip(keys, tensors, strict=True))
-            output = forward(*[own.pop(n) for n in range(len(args))], **own)
-            if not isinstance(output, Tensor) or output.shape[:-1] != tensors[0].shape[:-1]:
-                raise self._unfit("does not return one row for each token")
-            return output
-
-        return call, tensors
-
-    def _unfit(self, fault: str) -> ShardingError:
-        key = f"rules.{self.plan.rule}" if self.plan.rule else "mesh"
-        return ShardingError(
-            f"sharding.{key}: {self.plan.name} {fault}. Stacked experts take tokens [..., width],"
-            " the ids [..., k] of their experts and their weights [..., k], and return the weighted"
-            " sum of what each expert makes of each token by itself. Put them in such a module or"
-            " in a ModuleList, or give them parallel: none."
-        )
-
-    def _of_positions(self, call: Call, *inputs: Tensor) -> Tensor:
-        """Context peers send their own positions. Tensor peers send all, to different experts."""
-        tokens, is_cut = inputs[0], self.plan.cut.tensor_ranks > 1
-        if not isinstance(tokens, SequenceShard) or tokens.state.split.dim != 0:
-            if not is_cut:
-                return self._send(call, *map(plain, inputs))
-            shared = (collective("share", plain(t), self.world, "tensor") for t in inputs)
-            return collective("sum", self._send(call, *shared), self.world, "tensor")
-        split = tokens.state.split
-        own = [aligned(tensor, split, 2) for tensor in inputs]
-        if split.axis == "context":
-            return SequenceShard.of(self._of_positions(call, *own), split)
-        if not is_cut:
-            return SequenceShard.of(split.take(self._send(call, *map(split.join, own))), split)
-        output = self._send(call, *(split.unstacked(split.run("gather", t)) for t in own))
-        return SequenceShard.of(split.run("scatter", split.stacked(output)), split)
-
-    def _send(self, call: Call, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        slots, world = slots_of(self.module), self.world
-
-        def with_values(*values: Tensor) -> Tensor:
-            if self.plan.cut.tensor_ranks > 1:
-                values = tuple(
-                    value if _is_slice(slot) else collective("share", value, world, "tensor")
-                    for slot, value in zip(slots, values, strict=True)
-                )
-            return run_program(world, partial(self._travel, call, slots), tokens, ids, *values)[0]
-
-        results = self._with_values(slots, with_values)
-        return (results * weights.unsqueeze(-1)).sum(1).to(results.dtype)
+    def results(
+        self,
+        forward: Function,
+        convention: Convention,
+        slots: list[Slot],
+        tokens: Tensor,
+        ids: Tensor,
+        *values: Tensor,
+    ) -> Tensor:
+        """For each token and choice. `values` are the slots' tensors, or this rank's slices."""
+        world, call = self.world, partial(convention.call, self.plan, forward)
+        if self.plan.cut.tensor_ranks > 1:
+            values = tuple(
+                value if _is_slice(slot) else collective("share", value, world, "tensor")
+                for slot, value in zip(slots, values, strict=True)
+            )
+        return run_program(world, partial(self._travel, call, slots), tokens, ids, *values)[0]
 
     def _travel(
         self,
@@ -210,7 +172,7 @@ class StackedExperts(Experts):
 
     def _require_no_draw(self, before: Tensor, device: torch.device) -> None:
         if not torch.equal(before, _random_state(device)):
-            raise self._unfit("draws random numbers, as dropout does")
+            raise unfit(self.plan, "draws random numbers, as dropout does")
 
     def _is_per_expert(self, slot: Slot) -> bool:
         is_stacked = slot.tensor.shape[:1] == (self.plan.count,)
@@ -246,23 +208,17 @@ class StackedExperts(Experts):
             raise
         except (RuntimeError, IndexError) as error:
             fault = f"fails with {own} of its experts and one choice a token ({error})"
-            raise self._unfit(f"{fault}; `divide` names an attribute that counts them") from error
+            raise unfit(
+                self.plan, f"{fault}; `divide` names an attribute that counts them"
+            ) from error
         self._require_no_draw(before, like.device)
         if fault is not None:
-            raise self._unfit(fault)
+            raise unfit(self.plan, fault)
         self._is_proven = True
 
 
 def _is_slice(slot: Slot) -> bool:
     return isinstance(slot.tensor, Sharded) and slot.tensor.shard.layout.cut is not None
-
-
-def _as_given(
-    call: Call, ndim: int, dtype: torch.dtype, tokens: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
-    """With as many dimensions as the model's own call had."""
-    leading = (None,) * (ndim - 2)
-    return call(tokens[leading], ids.to(dtype)[leading], weights[leading]).flatten(0, -2)
 
 
 def _random_state(device: torch.device) -> Tensor:
