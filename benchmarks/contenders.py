@@ -99,6 +99,20 @@ class FullyShardedCompiled(FullySharded):
         super().configure_model()
 
 
+class ContextParallel(FullySharded):
+    def __init__(self, size):
+        from benchmarks.ring import loss_in_a_ring
+
+        super().__init__(size)
+        self.net.set_attn_implementation("ring")
+        self._loss = loss_in_a_ring
+
+    def training_step(self, ids, batch_idx):
+        """It returns the value of the whole loss, with the gradient of this rank's share."""
+        own = self._loss(self.net, ids)
+        return own - own.detach() + self.trainer.strategy.reduce(own.detach().clone())
+
+
 class TensorParallel(Llama):
     def configure_model(self):
         styles = {name: ColwiseParallel() for name in COLUMNS} | {
@@ -164,9 +178,11 @@ def contender(name, ranks):
     tensor_parallel = {"mesh": {"tensor": ranks}, "rules": rules, "tp_plan": False}
     native, chunked = {"collectives": "native"}, {"chunked_loss": True}
     words = {"words": {"match": ["*.embed_tokens", "*.lm_head"], "parallel": "vocab"}}
-    # With whole weights, so that no gathered ones are taken for activations.
-    context = {"mesh": {"context": ranks}, "rules": {"all": {"match": "*", "spec": "replicate"}}}
+    context = chunked | {"mesh": {"context": ranks}}
+    # So that no gathered weights are taken for activations.
+    whole = {"rules": {"all": {"match": "*", "spec": "replicate"}}}
     split_words = tensor_parallel | chunked | {"rules": rules | words}
+    sequence = split_words | {"sequence_parallel": True}
     return {
         "FSDP2": lambda: (FullySharded, ModelParallelStrategy(ranks, 1)),
         "FSDP2, prefetching": lambda: (FullyShardedPrefetching, ModelParallelStrategy(ranks, 1)),
@@ -182,11 +198,12 @@ def contender(name, ranks):
         "DTensor SP": lambda: (SequenceAndLossParallel, ModelParallelStrategy(1, ranks)),
         "shardtrain, chunked": lambda: (Llama, ShardedStrategy(chunked)),
         "shardtrain TP, chunked": lambda: (Llama, ShardedStrategy(split_words)),
-        "shardtrain SP": lambda: (
-            Llama,
-            ShardedStrategy(split_words | {"sequence_parallel": True}),
-        ),
-        "shardtrain CP": lambda: (Llama, ShardedStrategy(chunked | context)),
+        "shardtrain SP": lambda: (Llama, ShardedStrategy(sequence)),
+        "shardtrain, native SP": lambda: (Llama, ShardedStrategy(sequence | native)),
+        "shardtrain CP, whole weights": lambda: (Llama, ShardedStrategy(context | whole)),
+        "FSDP2 with ring CP": lambda: (ContextParallel, ModelParallelStrategy(ranks, 1)),
+        "shardtrain CP": lambda: (Llama, ShardedStrategy(context)),
+        "shardtrain, native CP": lambda: (Llama, ShardedStrategy(context | native)),
     }[name]()
 
 

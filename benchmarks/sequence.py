@@ -28,6 +28,7 @@ HEAD = Size(512, 4, 1024, words=32_000)  # two samples, so 2,048 tokens
 HEAD_ALONE = Size(512, 0, 1024, words=32_000)
 LONG = Size(256, 4, 2048)
 STEPS = {Size(128, 12, 32): 3, Size(512, 8, 256): 1}
+CONTEXT_STEPS = {**STEPS, LONG: 1}
 TIMED = 8
 HEAD_IS_DONE = "the backward of the head has ended"
 
@@ -96,19 +97,24 @@ def saved_activations(device):
     run = partial(measure, LONG, device)
     ((alone, _),) = in_turns(run, ["shardtrain, chunked"], 1, device).values()
     print(f"\nSaved activations, {LONG}, chunked loss; {alone:.0f} MiB on one rank")
-    names = ["shardtrain TP, chunked", "shardtrain SP", "shardtrain CP"]
+    names = ["shardtrain TP, chunked", "shardtrain SP", "shardtrain CP, whole weights"]
     for name, (saved, _) in in_turns(run, names, 2, device).items():
-        print(f"  {name:22} {saved / alone:.3f} of that", flush=True)
+        print(f"  {name:28} {saved / alone:.3f} of that", flush=True)
 
 
 def main():
-    options = command_line(__doc__, only=["loss", "saved", "speed"])
+    options = command_line(__doc__, only=["loss", "saved", "speed", "context"])
     if options.only in (None, "loss"):
         chunked_loss(options.device)
     if options.only in (None, "saved"):
         saved_activations(options.device)
     for size, steps in STEPS.items() if options.only in (None, "speed") else ():
-        race(["DTensor SP"], ["shardtrain SP"], size, steps, 2, options.device)
+        ours = ["shardtrain SP", "shardtrain, native SP"]
+        race(["DTensor SP"], ours, size, steps, 2, options.device)
+    if options.only in (None, "context") and options.device == "cpu":
+        for size, steps in CONTEXT_STEPS.items():
+            ours = ["shardtrain CP", "shardtrain, native CP"]
+            race(["FSDP2 with ring CP"], ours, size, steps, 2, options.device)
 
 
 if __name__ == "__main__":
