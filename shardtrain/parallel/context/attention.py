@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -53,16 +53,35 @@ def _attention(lead: SequenceShard, func: Function, args: Args, kwargs: Kwargs) 
         for n in range(1, heads + 1)
         if n * groups == heads or (heads % (n * groups) == 0 and n * groups % split.ranks == 0)
     )
-    keys = (
-        _own_heads(t if copies == 1 else t.repeat_interleave(copies, _HEADS), split.world)
-        for t in (key, value)
-    )
-    inputs = _own_heads(query, split.world), *keys
+    keys = (t if copies == 1 else t.repeat_interleave(copies, _HEADS) for t in (key, value))
+    inputs = _own_heads_of_all([query, *keys], split)
     if isinstance(mask, LazyMask):
         output = _in_pieces(attend, mask, *inputs)
     else:
         output = attend(*inputs, mask if mask is None else aligned(mask, by_heads, _NDIM))
     return SequenceShard.of(by_heads.moved(output, split), split)
+
+
+def _own_heads_of_all(tensors: list[Tensor], split: Split) -> list[Tensor]:
+    """In one exchange, if they differ only in their number of heads."""
+    first = tensors[0]
+    if not all(
+        isinstance(tensor, SequenceShard)
+        and tensor.state.split == split
+        and (tensor.dtype, tensor.shape[0], tensor.shape[-1])
+        == (first.dtype, first.shape[0], first.shape[-1])
+        for tensor in tensors
+    ):
+        return [_own_heads(tensor, split.world) for tensor in tensors]
+    parts = [
+        Split(split.world, "context", _HEADS, t.shape[_HEADS]).stacked(plain(t.local()))
+        for t in cast(list[SequenceShard], tensors)
+    ]
+    heads = [part.shape[1 + _HEADS] for part in parts]
+    joined = torch.cat(parts, 1 + _HEADS)
+    del parts
+    joined = split.run("exchange", joined)
+    return list(map(split.unstacked, joined.split_with_sizes(heads, 1 + _HEADS)))
 
 
 def _own_heads(tensor: Tensor, world: World) -> Tensor:
