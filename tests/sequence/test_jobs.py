@@ -106,6 +106,37 @@ def test_a_selective_recompute_repeats_no_attention_and_no_collective(ranks, mes
     assert selective == never and all(map(int.__lt__, never, always))
 
 
+@ON_GLOO
+def test_an_attention_makes_two_exchanges_each_way(ranks):
+    attentions, exchanges, _ = ranks(2, counts, CONTEXT)[0]
+    assert exchanges == 4 * attentions > 0
+
+
+def gathers_begun_around_a_column_splits_backward():
+    calls, found = world_of(SEQUENCE).calls, []
+
+    def note(*gradients):
+        found.append(calls["all_gather", "tensor"])
+
+    class Noting(models.Block):
+        def forward(self, x):
+            hidden = self.up(self.norm(x))
+            product = hidden._base.grad_fn
+            product.register_prehook(note)
+            product.register_hook(note)
+            return x + self.down(hidden.tanh())
+
+    make = lambda: Task(models.Stack(Noting, depth=1), models.squared)  # noqa: E731
+    train(make, partial(torch.randn, 2, 4, 6), SPLIT_MLP | SEQUENCE, tensor=2, steps=1)
+    return found
+
+
+@ON_GLOO
+def test_a_column_splits_input_is_gathered_again_behind_the_row_splits_backward(ranks):
+    before, after = ranks(2, gathers_begun_around_a_column_splits_backward)[0]
+    assert before == after
+
+
 def test_the_first_selective_step_is_not_the_peak():
     """It has no optimizer state. The sum that ends a block is of no use to its recompute."""
     make = lambda: Task(models.Stack(depth=32), models.squared, measuring.adamw)  # noqa: E731

@@ -145,7 +145,7 @@ class Estimate:
         passes = 2 + (one.activation_checkpointing and not one.selective_checkpointing)
         hidden = blocks * passes * self._hidden * self._rounded / mesh.context
         add("all_reduce", "tensor", mesh.tensor, 2 * passes * blocks, 2 * hidden)
-        add("all_to_all", "context", mesh.context, 4 * passes * blocks, 3 * hidden / mesh.tensor)
+        add("all_to_all", "context", mesh.context, 2 * passes * blocks, 3 * hidden / mesh.tensor)
         add("all_to_all", "expert", mesh.expert, 2 * passes * blocks, 2 * _EXPERTS_CHOSEN * hidden)
         return counts
 

@@ -32,7 +32,7 @@ class Convention(NamedTuple):
         """On rows, with as many dimensions as the model's own call had."""
         leading = (None,) * (self.ndim - 2)
         tensors = tokens[leading], ids.to(self.id_type)[leading], weights[leading]
-        given = self.constants | dict(zip(self.keys, tensors, strict=True))
+        given: dict[Any, Any] = self.constants | dict(zip(self.keys, tensors, strict=True))
         output = forward(*[given.pop(n) for n in range(self.positional)], **given)
         if not isinstance(output, Tensor) or output.shape[:-1] != tensors[0].shape[:-1]:
             raise unfit(plan, "does not return one row for each token")
