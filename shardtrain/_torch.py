@@ -379,6 +379,11 @@ def keep_in_order(op: Operator) -> None:
     effects._register_effectful_op(op, effects._EffectType.ORDERED)
 
 
+def prefer_oldest_graphs() -> None:
+    """From now on a call gets the graph that it got before, also if a newer one would serve it."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def compiles_as_usual() -> bool:
     return bool(torch._dynamo.eval_frame._stance.stance == "default")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -19,6 +20,8 @@ from shardtrain.tensor.sharded import Sharded
 if TYPE_CHECKING:
     from shardtrain.engine.graphs.capture import OneGraph, Slot
 
+_OWN_CHECKPOINT = "_gradient_checkpointing_func"  # of transformers' layers
+
 
 class Compiler:
     """Owns one module's compiled code."""
@@ -26,13 +29,34 @@ class Compiler:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._compiled: Function | None = None
+        self._recomputed: Compiler | None = None  # of the code inside its own checkpoint
         self._one_graph: OneGraph | None = None
         self._parts: dict[nn.Module, Compiler] = {}
 
     def __call__(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not _is_about_to_checkpoint(self._module):
+            return self._run(forward, args, kwargs)
+        checkpoint = partial(self._checkpoint, vars(self._module)[_OWN_CHECKPOINT])
+        with patched(self._module, _OWN_CHECKPOINT, checkpoint):
+            return forward(*args, **kwargs)
+
+    def _checkpoint(self, checkpoint: Function, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo breaks its graph at transformers' checkpoint, so what is inside is compiled."""
+        if not (isinstance(inner, partial) and inner.args == (self._module,)):
+            return checkpoint(inner, *args, **kwargs)
+        compiler = self._recomputed = self._recomputed or Compiler(self._module)
+        forward = MethodType(inner.func, self._module)
+        return checkpoint(lambda *own: compiler._run(forward, own, inner.keywords), *args, **kwargs)
+
+    def _run(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        if _torch.saved_tensor_hooks_in_force():  # a recompute must save what its forward did
+            _torch.prefer_oldest_graphs()
+        modules = list(self._module.modules())
+        if any(hasattr(vars(inner).get("forward"), "recomputes") for inner in modules[1:]):
+            return self._in_parts(forward, args, kwargs)
         slots: list[Slot] = [
             (owner._parameters, name, cast(Sharded, parameter))
-            for owner in self._module.modules()
+            for owner in modules
             for name, parameter in owner._parameters.items()
             if isinstance(parameter, Sharded)
         ]
@@ -71,16 +95,29 @@ class Compiler:
     @torch.compiler.disable
     def _by_rules(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
         """With tensor-parallel layers or split positions, whose rules dynamo cannot follow."""
+        output = self._whole(forward, slots, args, kwargs)
+        return self._in_parts(forward, args, kwargs) if output is NotImplemented else output
+
+    @torch.compiler.disable
+    def _in_parts(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
         if not _torch.compiles_as_usual():
             return forward(*args, **kwargs)
-        if (output := self._whole(forward, slots, args, kwargs)) is not NotImplemented:
-            return output
         with ExitStack() as stack:
             for part in list(_parts_of(self._module)):
                 compiler = self._parts.setdefault(part, Compiler(part))
                 run = partial(_run_part, compiler, part.forward, _recording())
                 stack.enter_context(patched(part, "forward", run))
             return forward(*args, **kwargs)
+
+
+def _is_about_to_checkpoint(module: nn.Module) -> bool:
+    """Older versions of transformers do it around `forward`, and so have begun already."""
+    own = vars(module)
+    return (
+        bool(own.get("gradient_checkpointing") and _OWN_CHECKPOINT in own and module.training)
+        and torch.is_grad_enabled()
+        and not (_torch.in_backward() or _torch.saved_tensor_hooks_in_force())
+    )
 
 
 def _parts_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -27,7 +27,7 @@ def distribute_experts(root: nn.Module, plan: ExpertsPlan, world: World) -> Expe
 class _Stacked(Forward):
     def __init__(self, module: nn.Module, experts: StackedExperts) -> None:
         super().__init__(module)
-        self.experts = experts
+        self.experts, experts.entrance = experts, self
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

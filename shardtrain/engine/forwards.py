@@ -59,6 +59,8 @@ class Checkpointed(Forward):
     module that has been switched to `eval()` since would compute something else.
     """
 
+    recomputes = True
+
     def __init__(
         self,
         module: nn.Module,

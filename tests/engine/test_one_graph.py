@@ -144,6 +144,60 @@ def test_changing_lengths_need_a_few_graphs(ranks):
     assert ranks(2, of_many_lengths) == [4, 4]
 
 
+def with_transformers_checkpoints(sharding, reentrant):
+    def make():
+        module = llama()
+        module.net.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return module.train()
+
+    with counting() as graphs:
+        assert_equals_ddp(make, tokens, sharding | COMPILE, steps=2, reference=llama)
+    return len(graphs)
+
+
+@on_gloo
+@pytest.mark.parametrize(
+    ("sharding", "reentrant"),
+    [
+        ({}, False),
+        pytest.param({}, True, marks=pytest.mark.slow),
+        pytest.param(SEQUENCE, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_block_is_compiled_inside_transformers_own_checkpoint(ranks, sharding, reentrant):
+    """A reentrant one's first run records no gradients, which is another graph."""
+    assert ranks(2, with_transformers_checkpoints, sharding, reentrant) == [1 + reentrant] * 2
+
+
+def with_a_checkpointed_part():
+    with counting() as graphs:
+        sharding = {"activation_checkpointing": ["*.mlp"]}
+        assert_equals_ddp(llama, tokens, sharding | COMPILE, steps=2)
+    return len(graphs)
+
+
+@on_gloo
+@pytest.mark.slow
+def test_beside_a_checkpointed_part_attention_and_the_norms_are_a_graph_each(ranks):
+    assert ranks(2, with_a_checkpointed_part) == [2, 2]
+
+
+def two_lengths(net, ids):
+    return labelled_loss(net, ids) + labelled_loss(net, ids[:, :4].contiguous())
+
+
+def with_two_lengths_before_a_backward():
+    sharding = CONTEXT | COMPILE | {"activation_checkpointing": True}
+    with counting():
+        assert_equals_ddp(lambda: Task(llama().net, two_lengths), tokens, sharding, steps=2)
+
+
+@on_gloo
+@pytest.mark.slow
+def test_a_recompute_takes_its_forwards_graph_and_not_a_newer_one(ranks):
+    ranks.alone(2, with_two_lengths_before_a_backward)
+
+
 def with_another_graph_on_one_peer():
     class Twice(models.Block):
         again = dist.get_rank() == 1

@@ -1,8 +1,8 @@
 """With `compile`, a block with transformers' experts is one graph, and any other is exact."""
 
 import gc
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack, nullcontext
+from functools import partial, wraps
 
 import lightning.pytorch as pl
 import pytest
@@ -86,6 +86,26 @@ def own_layers():
 @pytest.mark.slow
 def test_a_users_own_experts_break_the_graph_and_equal_ddp(ranks):
     ranks(2, own_layers)
+
+
+def halving_the_experts(net, ids):
+    def halved(forward):
+        return wraps(forward)(lambda *args: forward(*args) / 2)
+
+    with ExitStack() as stack:
+        for experts in (layer.mlp.experts for layer in net.model.layers):
+            stack.enter_context(patched(experts, "forward", halved(experts.forward)))
+        return labelled_loss(net, ids)
+
+
+def with_a_wrapped_forward():
+    graphs_of(lambda: Task(task().net, halving_the_experts), EXPERT)
+
+
+@on_gloo
+@pytest.mark.slow
+def test_a_wrapper_around_their_forward_is_not_passed_over(ranks):
+    ranks(2, with_a_wrapped_forward)
 
 
 def with_inductor():

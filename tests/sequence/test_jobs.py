@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtrain import FabricStrategy, ShardingError, full_state_dict
 from shardtrain.errors import ConfigError
+from shardtrain.parallel.tensor.regather import Regather
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config
 from tests import models
@@ -113,7 +114,8 @@ def test_an_attention_makes_two_exchanges_each_way(ranks):
 
 
 def gathers_begun_around_a_column_splits_backward():
-    calls, found = world_of(SEQUENCE).calls, []
+    """A graph that outlives its backward keeps none of those inputs."""
+    calls, found, products = world_of(SEQUENCE).calls, [], []
 
     def note(*gradients):
         found.append(calls["all_gather", "tensor"])
@@ -124,10 +126,17 @@ def gathers_begun_around_a_column_splits_backward():
             product = hidden._base.grad_fn
             product.register_prehook(note)
             product.register_hook(note)
-            return x + self.down(hidden.tanh())
+            products.append(self.down(hidden.tanh()))
+            return x + products[-1]
 
+    def regathers_alive():
+        gc.collect()
+        return sum(type(one) is Regather for one in gc.get_objects())
+
+    earlier = regathers_alive()
     make = lambda: Task(models.Stack(Noting, depth=1), models.squared)  # noqa: E731
     train(make, partial(torch.randn, 2, 4, 6), SPLIT_MLP | SEQUENCE, tensor=2, steps=1)
+    assert products and regathers_alive() <= earlier
     return found
 
 

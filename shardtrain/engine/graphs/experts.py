@@ -57,9 +57,10 @@ def members_of(block: nn.Module) -> list[Member]:
     """Those that a graph can hold."""
     forwards: list[Any] = [vars(module).get("forward") for module in block.modules()]
     members = [
-        Member(experts, forward.inner, slots_of(experts.module))
+        Member(experts, cast(Any, forward).inner, slots_of(experts.module))
         for forward in forwards
         if isinstance(experts := getattr(forward, "experts", None), StackedExperts)
+        and experts.entrance is forward
     ]
     # Other hooks than a checkpoint's may keep a copy of what is saved, or its values alone.
     hooks = _torch.saved_tensor_hooks_in_force()

@@ -38,6 +38,7 @@ from shardtrain.tensor.sharded import Sharded
 class StackedExperts(Experts):
     """No token is dropped, so every result is the one that the whole module would give."""
 
+    entrance: object = None  # the module's `forward`, unless the user has wrapped that since
     _is_proven = False
     _constants: Sequence[float] = ()  # among the arguments of the call that is under way
 

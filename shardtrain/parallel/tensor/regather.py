@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from math import prod
 from typing import cast
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -49,10 +50,11 @@ class Regather:
     def overlap_with(self, product: Tensor) -> None:
         """The gather is then under way during the backward of this later product."""
         if self._layers and product.grad_fn is not None:
-            product.grad_fn.register_prehook(self._start)
+            # A backward frees what was saved, but not hooks.
+            product.grad_fn.register_prehook(partial(_if_alive, WeakMethod(self._start)))
 
     @torch.compiler.disable
-    def _start(self, gradients: object = None) -> None:
+    def _start(self) -> None:
         if self._whole is None:
             self._whole, self._waiting = self._split.start_joining(self._local), self._layers
 
@@ -68,3 +70,8 @@ class Regather:
         self._waiting -= 1
         self._whole = whole if self._waiting else None
         return whole.wait().reshape(shape)
+
+
+def _if_alive(method: WeakMethod[Callable[[], None]], gradients: object) -> None:
+    if (call := method()) is not None:
+        call()
