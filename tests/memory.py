@@ -56,7 +56,7 @@ class LiveBytes(TorchDispatchMode):
 
     def now(self):
         self._sizes = {ref: size for ref, size in self._sizes.items() if not ref.expired()}
-        return sum(self._sizes.values())
+        return sum(size for _, size in set(self._sizes.values()))  # a pool's block has two storages
 
     def take_peak(self):
         peak, self.peak = self.peak, self.now()
@@ -67,6 +67,6 @@ class LiveBytes(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if type(tensor) is Tensor and tensor.untyped_storage().nbytes() > 4096:
                 storage = tensor.untyped_storage()
-                self._sizes[StorageWeakRef(storage)] = storage.nbytes()
+                self._sizes[StorageWeakRef(storage)] = storage.data_ptr(), storage.nbytes()
                 self.peak = max(self.peak, self.now())
         return result

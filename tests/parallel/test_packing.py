@@ -8,13 +8,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from shardtrain.comm.pool import BufferPool
 from shardtrain.parallel.data.packing import BoxPacking, FlatPacking, Packing, ReplicatedPacking
 from shardtrain.plan.layout import Box, Boxes, Flat, Layout, Replicated, TensorCut
 from shardtrain.plan.mesh import MeshCoord
 
 SEEDS = range(100)
 TENSOR_RANKS = 2
-CPU = torch.device("cpu")
+POOL = BufferPool(torch.device("cpu"), recycles=True)
 
 
 class Weight(NamedTuple):
@@ -164,7 +165,7 @@ def test_a_scatter_gives_each_rank_its_own_elements_and_zeros_for_none(cases, di
     for case, share_of_none in product(cases, [0, 0.5, 1]):
         given = [None if case.rng.random() < share_of_none else one for one in case.slices]
         meant = [one * (g is not None) for one, g in zip(case.slices, given, strict=True)]
-        joined = case.packing.pack(case.coords[-1], given, torch.float64, CPU)
+        joined = case.packing.pack(case.coords[-1], given, torch.float64, POOL)
         assert joined.dtype == torch.float64
         assert joined.count_nonzero() == sum(one.count_nonzero() for one in meant)  # padding
         for at, flat in zip(case.coords, case.scattered(joined), strict=True):
@@ -177,7 +178,7 @@ def test_packing_undoes_unpacking_whatever_the_gradients_strides(cases, dirty_me
         at, joined = case.coords[0], case.gathered()
         slices = case.packing.unpack(at, joined)
         strided = [torch.stack([one, -one], -1)[..., 0] for one in slices]
-        assert torch.equal(case.packing.pack(at, strided, joined.dtype, CPU), joined)
+        assert torch.equal(case.packing.pack(at, strided, joined.dtype, POOL), joined)
 
 
 def test_a_write_to_one_slice_is_counted_for_it_alone(cases):
