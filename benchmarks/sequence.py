@@ -23,6 +23,7 @@ from benchmarks.turns import (
     quartiles,
     ratios,
 )
+from tests.memory import without_late_workers
 
 HEAD = Size(512, 4, 1024, words=32_000)  # two samples, so 2,048 tokens
 HEAD_ALONE = Size(512, 0, 1024, words=32_000)
@@ -74,7 +75,8 @@ class Allocations(pl.Callback):
 
 
 def measure(size, device, name, turns):
-    fit(name, size, 1, [found := Allocations()], device)
+    with without_late_workers():  # the profiler misses what Gloo's threads free
+        fit(name, size, 1, [found := Allocations()], device)
     return found.saved / 2**20, found.peak / 2**20
 
 
