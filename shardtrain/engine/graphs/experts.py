@@ -23,6 +23,7 @@ from shardtrain.parallel.expert.stacked import StackedExperts
 from shardtrain.patching import patched
 from shardtrain.tensor.shard import Args, Function, Kwargs
 from shardtrain.tensor.sharded import Sharded
+from shardtrain.tensor.stand_for import noting_gradient
 
 
 class Member(NamedTuple):
@@ -173,22 +174,6 @@ class _Tape:
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-class _Input(torch.autograd.Function):
-    """Forward: the value, which a leaf would keep alive. Backward: notes its gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, value: list[Tensor], gradients: dict[int, Tensor], number: int
-    ) -> Tensor:
-        ctx.gradients, ctx.number = gradients, number
-        return value[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.gradients[ctx.number] = gradient
-        return None, None, None, None
-
-
 def _run_forward(
     number: int, ids: Tensor, inputs: list[Tensor], needed: list[int]
 ) -> tuple[Tensor, Tensor]:
@@ -201,10 +186,9 @@ def _run_forward(
         torch.autocast(ids.device.type, rounds_to, enabled=rounds_to is not None),
         tape.saving(),
     ):
-        anchor = torch.empty(0, device=ids.device, requires_grad=bool(needed))
         tokens, *tape.weights[:] = (
-            _Input.apply(anchor, [value], tape.gradients, n) if n in needed else value.detach()
-            for n, value in enumerate(inputs)
+            noting_gradient(value, ids.device, tape.gradients, n) if n in needed else value
+            for n, value in enumerate(map(Tensor.detach, inputs))
         )
         found = iter(tape.weights)
         values = [next(found) if isinstance(t, Sharded) else t for *_, t in slots]

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.forms import Form, Modes, modes
 from shardtrain.parallel.pipeline.placeholder import Cell
 from shardtrain.tensor.activation import plain
+from shardtrain.tensor.stand_for import noting_gradient
 
 FORWARD, BACKWARD = 1, -1
 
@@ -74,8 +74,7 @@ class Pass:
         if form.requires_grad:
             self._received[number] = what, form
             with torch.enable_grad():
-                anchor = torch.empty(0, device=world.device, requires_grad=True)
-                cell.tensor = _Received.apply(anchor, [cell.tensor], self._gradients, number)
+                cell.tensor = noting_gradient(cell.tensor, world.device, self._gradients, number)
 
     def finish_sending(self) -> None:
         while self._sends:
@@ -132,21 +131,3 @@ def packed(tensor: Tensor, world: World) -> Tensor:
 
 def unpacked(tensor: Tensor, form: Form) -> Tensor:
     return tensor if tensor.device.type == form.device else tensor.to(form.device)
-
-
-class _Received(torch.autograd.Function):
-    """Forward: what has arrived. Backward: keeps its gradient for the stage that sent it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, arrived: list[Tensor], gradients: dict[int, Tensor], number: int
-    ) -> Tensor:
-        ctx.gradients, ctx.number = gradients, number
-        return arrived.pop()
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        earlier = cast("Tensor | None", ctx.gradients.get(ctx.number))
-        ctx.gradients[ctx.number] = gradient if earlier is None else earlier + gradient
-        return None, None, None, None
