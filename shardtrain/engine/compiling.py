@@ -61,12 +61,14 @@ class Compiler:
             if isinstance(parameter, Sharded)
         ]
         has_styles = any(parameter.shard.style is not None for _, _, parameter in slots)
-        if has_styles or any(True for _ in trees.leaves((args, kwargs), Activation)):
-            return self._by_rules(forward, slots, args, kwargs)
-        if any(_is_an_experts(parameter) for _, _, parameter in slots):
+        # Dynamo cannot follow the rules for tensor-parallel layers and split positions.
+        needs_rules = has_styles or any(True for _ in trees.leaves((args, kwargs), Activation))
+        if needs_rules or any(_is_an_experts(parameter) for _, _, parameter in slots):
             output = self._whole(forward, slots, args, kwargs)
             if output is not NotImplemented:
                 return output
+        if needs_rules:
+            return self._in_parts(forward, args, kwargs)
         return self._plainly(forward, [s for s in slots if _computes_plainly(s[2])], args, kwargs)
 
     def _plainly(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
@@ -91,12 +93,6 @@ class Compiler:
 
             self._one_graph = OneGraph(self._module)
         return self._one_graph(forward, slots, args, kwargs)
-
-    @torch.compiler.disable
-    def _by_rules(self, forward: Function, slots: "list[Slot]", args: Args, kwargs: Kwargs) -> Any:
-        """With tensor-parallel layers or split positions, whose rules dynamo cannot follow."""
-        output = self._whole(forward, slots, args, kwargs)
-        return self._in_parts(forward, args, kwargs) if output is NotImplemented else output
 
     @torch.compiler.disable
     def _in_parts(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:

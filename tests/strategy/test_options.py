@@ -10,6 +10,7 @@ from torch import optim
 from shardtrain import ShardingError, full_state_dict
 from shardtrain.tensor.sharded import Sharded
 from tests import models
+from tests.compiling import counting
 from tests.models import CASES, Block, Stack, labelled_loss, squared, tokens, vectors
 from tests.ranks import on_cpu_ranks
 from tests.strategy.test_layouts import MLP, preset, stack
@@ -326,17 +327,10 @@ def test_compiled_units_equal_ddp_under_the_same_names(ranks, sharding):
 
 
 def graphs_of_a_llama(sharding):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
     def make():
         return Task(models.llama(num_hidden_layers=4, use_cache=False), labelled_loss)
 
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
+    with counting() as graphs:
         train(make, tokens, {"compile": True, **sharding}, tensor=2, steps=2)
     return len(graphs)
 

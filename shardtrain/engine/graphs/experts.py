@@ -5,7 +5,7 @@ It runs them uncompiled, with an autograd graph of their own, which a second ope
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -56,6 +56,10 @@ _running = _Running()
 
 def members_of(block: nn.Module) -> list[Member]:
     """Those that a graph can hold."""
+    # Other hooks than a checkpoint's may keep a copy of what is saved, or its values alone.
+    hooks = _torch.saved_tensor_hooks_in_force()
+    if hooks and getattr(hooks[0], "__module__", None) != torch.utils.checkpoint.__name__:
+        return []
     forwards: list[Any] = [vars(module).get("forward") for module in block.modules()]
     members = [
         Member(experts, cast(Any, forward).inner, slots_of(experts.module))
@@ -63,10 +67,6 @@ def members_of(block: nn.Module) -> list[Member]:
         if isinstance(experts := getattr(forward, "experts", None), StackedExperts)
         and experts.entrance is forward
     ]
-    # Other hooks than a checkpoint's may keep a copy of what is saved, or its values alone.
-    hooks = _torch.saved_tensor_hooks_in_force()
-    if hooks and getattr(hooks[0], "__module__", None) != torch.utils.checkpoint.__name__:
-        return []
     return [member for member in members if member.experts.prepare_for_graph(member.slots)]
 
 
@@ -123,10 +123,8 @@ def lowered(
     return mix(experts.plan, world, fetch, forward, args, kwargs)
 
 
-@contextmanager
-def running(sites: dict[int, Site]) -> Iterator[None]:
-    with patched(_running, "sites", sites):
-        yield
+def running(sites: dict[int, Site]) -> AbstractContextManager[None]:
+    return patched(_running, "sites", sites)
 
 
 class _Experts(torch.autograd.Function):
