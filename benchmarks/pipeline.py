@@ -6,12 +6,14 @@ Figures are medians, with the first and third quartile.
 """
 
 import time
+from dataclasses import replace
 from functools import partial
 from math import prod
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.data import DataLoader
@@ -105,11 +107,11 @@ def idle_by_the_schedule(size):
     return report.to_dict()["stages"]["plan"]["schedule"]["idle_share_by_stage"]
 
 
-def with_shardtrain(size, batches, clock, device):
-    trainer = pl.Trainer(
-        strategy=ShardedStrategy(halves(size)),
+def trainer_with(strategy, clock, device, devices):
+    return pl.Trainer(
+        strategy=strategy,
         accelerator=device,
-        devices=STAGES,
+        devices=devices,
         accumulate_grad_batches=MICRO_BATCHES,
         max_epochs=1,
         callbacks=[Ticking(clock)],
@@ -119,6 +121,26 @@ def with_shardtrain(size, batches, clock, device):
         enable_model_summary=False,
         use_distributed_sampler=False,
     )
+
+
+class LastStage(Llama):
+    """Half the layers and the head. Its input needs a gradient, and its embedding none."""
+
+    def __init__(self, size):
+        super().__init__(replace(size, layers=size.layers // 2))
+        embedding = self.net.model.embed_tokens.requires_grad_(False)
+        embedding.register_forward_hook(lambda module, ids, output: output.requires_grad_())
+
+
+def last_stage_alone(size, batches, clock, device):
+    """What Lightning takes for the busier stage's work, with no pipeline and nothing to wait for."""
+    own = torch.device(device, dist.get_rank()) if device == "cuda" else torch.device(device)
+    trainer = trainer_with(SingleDeviceStrategy(own), clock, device, devices=1)
+    trainer.fit(LastStage(size), DataLoader(batches, batch_size=None))
+
+
+def with_shardtrain(size, batches, clock, device):
+    trainer = trainer_with(ShardedStrategy(halves(size)), clock, device, devices=STAGES)
     trainer.fit(module := Llama(size), DataLoader(batches, batch_size=None))
     shards = [parameter.shard for parameter in module.parameters()]
     memory = {shard.local.untyped_storage().data_ptr(): shard.local for shard in shards}
@@ -129,11 +151,14 @@ def with_shardtrain(size, batches, clock, device):
     return held / (3 * 4 * sum(prod(shard.layout.shape) for shard in own))
 
 
+CONTENDERS = {"torch": with_torch, "shardtrain": with_shardtrain, "last stage": last_stage_alone}
+
+
 def run(size, device, name, turns):
     shape = (MICRO_BATCHES * (WARM_UP + STEPS), BATCH, size.tokens)
     batches = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
     clock = Clock(turns, device)
-    held = {"torch": with_torch, "shardtrain": with_shardtrain}[name](size, batches, clock, device)
+    held = CONTENDERS[name](size, batches, clock, device)
     by_rank = [None] * STAGES
     dist.all_gather_object(by_rank, (clock.idle, clock.losses, held))
     return clock.seconds, by_rank
@@ -142,14 +167,16 @@ def run(size, device, name, turns):
 def main():
     device = command_line(__doc__).device
     for size in SIZES:
-        results = in_turns(partial(run, size, device), ["torch", "shardtrain"], STAGES, device)
+        results = in_turns(partial(run, size, device), list(CONTENDERS), STAGES, device)
         peer, (_, (_, expected, _)) = results["torch"]
         ideal = " and ".join(f"{share:.0%}" for share in idle_by_the_schedule(size))
         print(f"\n{size}; {MICRO_BATCHES} micro-batches; the schedule idles {ideal}")
         for name, (seconds, by_rank) in results.items():
-            torch.testing.assert_close(by_rank[-1][1], expected, rtol=1e-5, atol=0)
             speed = quartiles(ratios(peer, seconds), "x")
             print(f"  {name:12} {speed}  {milliseconds(seconds)}", flush=True)
+            if CONTENDERS[name] is last_stage_alone:  # of another model
+                continue
+            torch.testing.assert_close(by_rank[-1][1], expected, rtol=1e-5, atol=0)
             for stage, (idle, _, held) in enumerate(by_rank):
                 state = f"; holds {held:.3f} of its weights and state" if held else ""
                 print(f"    stage {stage} idles {quartiles(idle, '%', 0)}{state}")

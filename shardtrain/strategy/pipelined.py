@@ -14,6 +14,7 @@ from shardtrain import trees
 from shardtrain.comm.step_exchange import StepExchange
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError, ShardingError
+from shardtrain.parallel.pipeline.meeting import Topic, meet
 from shardtrain.parallel.pipeline.owner import Pipeline
 from shardtrain.patching import patched
 from shardtrain.strategy import internals
@@ -91,17 +92,16 @@ class PipelinedSteps:
         if internals.is_accumulating(self._module.trainer):
             self._pipeline.advance()
             return
-        self._pipeline.end_window()
-        self._after_settling()
-        self.exchange.start({}, "ending a window")
-        self.exchange.settle()
+        self._pipeline.end_window(self._compare())
+        self._log()
+        self.exchange.start({}, "ending a window")  # which goes on behind the optimizer
 
     def flush(self) -> None:
         if not self._pipeline.in_window:
             return
         trainer, has_logged = self._module.trainer, bool(self._logged)
-        self._pipeline.flush()
-        self._after_settling()
+        self._pipeline.flush(self._compare())
+        self._log()
         if has_logged:  # too late for their batches' ends, where Lightning reads them
             with patched(trainer.state, "stage", RunningStage.TRAINING):
                 internals.end_logged_batch(trainer)
@@ -110,9 +110,9 @@ class PipelinedSteps:
         """Weight averaging's last epoch has steps without a backward."""
         if self._pipeline.in_window and not internals.is_accumulating(self._module.trainer):
             self.advance()
+        self.exchange.settle()
 
-    def _after_settling(self) -> None:
-        self._meet()
+    def _log(self) -> None:
         results = internals.training_results.get(self._module.trainer)
         logged, self._logged = self._logged, []
         for batch, log in logged:
@@ -120,13 +120,14 @@ class PipelinedSteps:
                 log()
 
     def _meet(self) -> None:
+        meet(self._world, "comparing batches", self._compare())
+
+    def _compare(self) -> Topic:
         """Compare the digests, and go on from the first stage's generators."""
         world = self._world
         state = random_state_of(world)
-        own = self._batches, self._draws, None if world.coords[0].pipeline else state
-        batches, draws, states = zip(
-            *world.gather_objects(own, "comparing batches", "pipeline"), strict=True
-        )
+        everyones = yield self._batches, self._draws, world.each(digest_of_state, state)
+        batches, draws, states = zip(*everyones, strict=True)
         if _differ(batches, world):
             raise ShardingError(
                 "The stages of a pipeline got different batches, but they compute one batch"
@@ -140,7 +141,9 @@ class PipelinedSteps:
                 " draw alike on every rank, or from a generator that the step does not use."
             )
         self._batches = self._draws = 0
-        set_random_state(world, states[0] or state)  # a dry run's one rank hears only itself
+        if _differ(states, world):
+            first = world.broadcast_object(state, "sharing random generators", 0, "pipeline")
+            set_random_state(world, first)
 
 
 def _differ(digests: tuple[int, ...], world: World) -> bool:

@@ -1,11 +1,15 @@
 """Whatever a step may do between its blocks gives DDP's numbers."""
 
+import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import DDPStrategy
 
 from tests.models import Block, vectors
 from tests.pipeline.support import INTERLEAVED, TWO, WINDOWS, Stepping, squared
@@ -153,10 +157,15 @@ def dropout_and_noise():
 
     def step(module, x):
         output = module(x)
-        noises.append(torch.rand(()).item())
+        noises.append((torch.rand(()).item(), random.random(), np.random.rand()))
         return output.square().mean()
 
-    train(partial(Stepping, step, Dropping), vectors, TWO, tensor=2, **WINDOWS)
+    def part(trainer, *_):
+        """Between two windows, one generator after the other goes its own way on each stage."""
+        [torch.manual_seed, random.seed, np.random.seed][trainer.global_step](dist.get_rank())
+
+    callbacks = [LambdaCallback(on_before_optimizer_step=part)]
+    train(partial(Stepping, step, Dropping), vectors, TWO, tensor=2, callbacks=callbacks, **WINDOWS)
     return noises, Dropping.masks
 
 
@@ -175,6 +184,36 @@ def exchanges_in_a_window_of(length):
 
 @pytest.mark.ranks("gloo")
 def test_stages_meet_for_a_window_and_not_for_a_batch(ranks):
-    assert (
-        ranks(2, exchanges_in_a_window_of, 2) == ranks(2, exchanges_in_a_window_of, 5) != [[], []]
-    )
+    """At its start, at its end, and for signals."""
+    for length in (2, 5):
+        names = ranks(2, exchanges_in_a_window_of, length)
+        assert names == 2 * [STEADY * ["pipeline", "pipeline", "world"]]
+
+
+def kept_by(module, x):
+    first = module.first(x)
+    output = module(x)
+    own = output.mean(), output.t(), output[:0], output.argmax(1), output > 0, first[0]
+    module.kept += [tensor.detach() for tensor in (*own, output.repeat(400, 1))]
+    return output.square().mean()
+
+
+def keeps_what_ddp_keeps():
+    make, messages = partial(Stepping, kept_by, kept=list), []
+    arguments = {"tensor": 2, "steps": 3, "accumulate_grad_batches": 3}
+    expected = train(make, vectors, DDPStrategy(), **arguments).kept
+
+    def count(trainer, module):
+        calls = trainer.strategy.world.calls
+        messages.append(sum(n for (kind, _), n in calls.items() if kind == "broadcast"))
+
+    counting = LambdaCallback(on_train_start=count, on_train_end=count)
+    kept = train(make, vectors, TWO, callbacks=[counting], **arguments).kept
+    torch.testing.assert_close(kept, expected)
+    assert all(tensor.untyped_storage().nbytes() <= tensor.nbytes for tensor in kept[::7])
+    return messages[1] - messages[0]
+
+
+def test_small_tensors_that_a_window_keeps_travel_together(ranks):
+    """One message for each stage and type, and one for each large tensor."""
+    assert ranks(2, keeps_what_ddp_keeps) == [1 + 3 + 3] * 2

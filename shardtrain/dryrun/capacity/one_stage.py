@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from shardtrain.comm.world import Pending, World
+from shardtrain.comm.world import Pending
 from shardtrain.parallel.data.bucket import Bucket
 from shardtrain.parallel.pipeline import forms, state
 from shardtrain.parallel.pipeline.outlines import Outlines
 from shardtrain.parallel.pipeline.owner import Pipeline
 from shardtrain.parallel.pipeline.placeholder import Placeholder, become
 from shardtrain.parallel.pipeline.tracing import Call, Trace
-from shardtrain.parallel.pipeline.values import Value, Values
+from shardtrain.parallel.pipeline.values import Values
 from shardtrain.patching import patched
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
@@ -37,7 +37,7 @@ def other_stages_answering() -> Iterator[None]:
         patched(Bucket, "gather", gather_any),
         patched(Trace, "ask", _work_out),
         patched(Values, "exchange", _fill_in),
-        patched(state, "used_anywhere", _used_or_elsewhere),
+        patched(state, "used", _used_or_elsewhere),
     ):
         yield
 
@@ -80,17 +80,20 @@ def _work_out(trace: Trace, call: Call, arguments: forms.Arguments, found: Tree)
     return forms.outline(call.run(*args, **kwargs), blanks, call.written)
 
 
-def _fill_in(values: Values, live: dict[int, tuple[Tensor, Value]]) -> None:
-    for tensor, _ in live.values():
+def _fill_in(values: Values, live: dict[int, Tensor], lists: object) -> None:
+    for tensor in live.values():
         if isinstance(tensor, Placeholder):
             with torch.no_grad():
                 become(tensor, _blank(tensor), values.world)
 
 
-def _used_or_elsewhere(parameters: Sequence[Sharded], world: World) -> set[int]:
-    stage = world.coords[0].pipeline
+def _used_or_elsewhere(parameters: Sequence[Sharded]) -> set[int]:
     return {
         number
         for number, p in enumerate(parameters)
-        if p.sharded_grad is not None or (p.requires_grad and stage not in p.shard.layout.stages)
+        if p.sharded_grad is not None or (p.requires_grad and _is_elsewhere(p))
     }
+
+
+def _is_elsewhere(parameter: Sharded) -> bool:
+    return parameter.shard.world.coords[0].pipeline not in parameter.shard.layout.stages

@@ -15,6 +15,7 @@ from torch import Tensor
 from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
+from shardtrain.parallel.pipeline.meeting import Topic
 from shardtrain.tensor import write_check
 from shardtrain.tensor.activation import Activation
 
@@ -77,14 +78,13 @@ class Agreement:
         self._only_logged.add(what := f"the logged {name}")
         self.note(what, None, [value])
 
-    def check(self) -> None:
+    def check(self) -> Topic:
         with _torch.without_function_handlers():
             for (what, *_), waiting in self._waiting.items():
                 self._add_print(what, waiting.tensors)
         world, prints = self._world, list(self._prints.values())
         numbers = world.each(lambda at, own: torch.stack(own).tolist() if own else [], prints)
-        own = self._constants, list(self._prints), numbers, self._only_logged
-        first, *others = world.gather_objects(own, "comparing inputs", "pipeline")
+        first, *others = yield self._constants, list(self._prints), numbers, self._only_logged
         for stage, (constants, names, theirs, only_logged) in enumerate(others, 1):
             differing = [
                 w for w in {**first[0], **constants} if first[0].get(w) != constants.get(w)

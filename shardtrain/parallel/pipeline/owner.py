@@ -17,6 +17,7 @@ from shardtrain.parallel.pipeline import state
 from shardtrain.parallel.pipeline.attributes import Snapshot
 from shardtrain.parallel.pipeline.blocks import Block, run_hooks
 from shardtrain.parallel.pipeline.executor import Executor, Stage
+from shardtrain.parallel.pipeline.meeting import Topic, meet
 from shardtrain.parallel.pipeline.micro_batch import MicroBatch
 from shardtrain.parallel.pipeline.tracing import Trace
 from shardtrain.parallel.pipeline.values import Values
@@ -126,16 +127,23 @@ class Pipeline:
         self.world.agree(_SCHEDULE)
         self.executor.advance()
 
-    def flush(self) -> None:
+    def flush(self, *topics: Topic) -> None:
+        """The caller's `topics` go along when the stages meet."""
+        self._finish()
+        self._settle("emptying the pipeline", *topics)
+
+    def end_window(self, *topics: Topic) -> None:
+        """As `flush`. Every `.grad` is then complete."""
+        self._finish()
+        if self._has_new_gradients:
+            self._settle("ending a window's backwards", *topics, self._complete_gradients())
+        else:
+            self._settle("ending a window that had no backward", *topics)
+        self.in_window = False
+
+    def _finish(self) -> None:
         self.world.agree(_SCHEDULE)
         self.executor.finish()
-        self._settle()
-
-    def end_window(self) -> None:
-        """Every `.grad` is then complete."""
-        self.flush()
-        self._complete_gradients()
-        self.in_window = False
 
     def forget(self) -> None:
         """After a run, which may have failed."""
@@ -148,17 +156,16 @@ class Pipeline:
         if self._has_new_gradients and self.world.spans_stages:
             self._agree_to_meet("reads a gradient")
             self.executor.drain()
-            self._complete_gradients()
+            meet(self.world, "listing gradients", self._complete_gradients())
 
     def before_new_role(self, name: str) -> None:
         """What is in flight must not find a weight frozen, unfrozen or hooked."""
         if self.executor.is_busy:
             self._meet(f"changes {name}")
 
-    def _complete_gradients(self) -> None:
-        if self._has_new_gradients:
-            self._has_new_gradients = False
-            state.complete_gradients(self._parameters, self.world)
+    def _complete_gradients(self) -> Topic:
+        self._has_new_gradients = False
+        return state.complete_gradients(self._parameters, self.world)
 
     def _meet(self, what: str) -> bool:
         """Unless a step is under way, or awaits its backward."""
@@ -185,9 +192,10 @@ class Pipeline:
                 stacklevel=2,
             )
 
-    def _settle(self) -> None:
-        self._values.settle()
-        self._state.share()
+    def _settle(self, tag: str, *topics: Topic) -> None:
+        values = self._values
+        own = values.agreement.check(), values.settle(), self._state.share()
+        meet(self.world, tag, *topics, *own)
 
     def _snapshot(self) -> Snapshot:
         stage, stage_of = self.world.coords[0].pipeline, self._schedule.stage_of
@@ -234,7 +242,7 @@ class Pipeline:
                 del trace
                 for own in batch.passes.values():
                     own.finish_sending()
-                self._settle()
+                self._settle("ending a call of the pipeline")
         except Exception as error:
             self.world.abandon(error)  # after `fit`, no Trainer would tell the other stages
             raise

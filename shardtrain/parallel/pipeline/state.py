@@ -9,6 +9,7 @@ from shardtrain import _torch
 from shardtrain.comm.world import World
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.arguments import OF_ANY_MODULE
+from shardtrain.parallel.pipeline.meeting import Topic
 from shardtrain.plan.layout import Layout
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.plan.plan import Plan
@@ -35,16 +36,16 @@ def before_more_gradients(parameters: Sequence[Sharded], world: World) -> None:
             gradient.shard.changed()
 
 
-def used_anywhere(parameters: Sequence[Sharded], world: World) -> set[int]:
-    own = [n for n, parameter in enumerate(parameters) if parameter.sharded_grad is not None]
-    return set().union(*world.gather_objects(own, "listing gradients", "pipeline"))
+def used(parameters: Sequence[Sharded]) -> set[int]:
+    return {n for n, parameter in enumerate(parameters) if parameter.sharded_grad is not None}
 
 
 @torch.no_grad()
-def complete_gradients(parameters: Sequence[Sharded], world: World) -> None:
+def complete_gradients(parameters: Sequence[Sharded], world: World) -> Topic:
     """Sum those of tied weights. Other stages' parameters get a `.grad` without elements, so that
     clipping and optimizers see the same list on every rank."""
-    for parameter in (parameters[number] for number in sorted(used_anywhere(parameters, world))):
+    everyones = yield used(parameters)
+    for parameter in (parameters[number] for number in sorted(set().union(*everyones))):
         shard, layout = parameter.shard, parameter.shard.layout
         if parameter.sharded_grad is None:
             parameter.sharded_grad = Sharded(shard.like(torch.zeros_like(shard.local)))
@@ -107,8 +108,8 @@ class BlockState:
         }
 
     @torch.no_grad()
-    def share(self) -> None:
-        everyones = self._world.gather_objects(self._changes(), "sharing blocks' state", "pipeline")
+    def share(self) -> Topic:
+        everyones = yield self._changes()
         for theirs in (*everyones[: self._stage], *everyones[self._stage + 1 :]):
             for (name, key), value in theirs.items():
                 with torch.inference_mode(False):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from math import prod
 from typing import NamedTuple, cast
 
 import torch
@@ -12,10 +13,13 @@ from shardtrain.comm.world import World
 from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
 from shardtrain.parallel.pipeline.identity import ByIdentity
+from shardtrain.parallel.pipeline.meeting import Topic
 from shardtrain.parallel.pipeline.placeholder import Cell, Placeholder, become, placeholder_type
 from shardtrain.parallel.pipeline.transfers import packed, room, unpacked
 from shardtrain.tensor.activation import plain
 from shardtrain.tensor.shard import Args, Function, Kwargs
+
+_SMALL = 2**12  # elements
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -106,15 +110,17 @@ class Values:
                 data = room(form, self.world)
             return unpacked(self.world.broadcast(data, "pipeline", tag, stage).wait(), form)
 
-    def settle(self) -> None:
-        self.agreement.check()
+    def settle(self) -> Topic:
         live, wholes = self._still_held(), dict[int, Tensor]()
         for tensor, value in live:
             if _is_hidden(tensor):
                 if value.number not in wholes:
                     wholes[value.number] = plain(self.local(tensor).detach())
                 become(tensor, wholes[value.number].detach(), self.world)
-        self.exchange({value.number: (tensor, value) for tensor, value in live})
+        by_number = {value.number: (tensor, value) for tensor, value in live}
+        held = {n: v.form for n, (_, v) in by_number.items() if self.stage_of(v) == self._stage}
+        lists = yield [number for number in by_number if number not in held], held
+        self.exchange({number: tensor for number, (tensor, _) in by_number.items()}, lists)
         for tensor, (func, args, kwargs) in self._postponed.items():
             if not any(isinstance(t, Placeholder) for t in Arguments(args, kwargs).tensors):
                 become(tensor, func(*args, **kwargs).detach().clone(), self.world)
@@ -130,17 +136,31 @@ class Values:
         common = set.intersection(*held)
         return [item for item, key in zip(live, keys, strict=True) if key in common]
 
-    def exchange(self, live: dict[int, tuple[Tensor, Value]]) -> None:
-        held = {n: v.form for n, (_, v) in live.items() if self.stage_of(v) == self._stage}
-        wanted = [number for number in live if number not in held]
-        lists = self.world.gather_objects((wanted, held), "listing what stages keep", "pipeline")
-        wanted_anywhere = {number for theirs, _ in lists for number in theirs}
-        for stage, (_, forms) in enumerate(lists):
-            for number in sorted(wanted_anywhere & forms.keys()):
-                tensor = live[number][0] if number in live else None
-                shared = self.share(tensor, forms[number], stage, None)
-                if tensor is not None and stage != self._stage:
-                    become(tensor, shared, self.world)
+    @torch.no_grad()
+    def exchange(
+        self, live: dict[int, Tensor], lists: list[tuple[list[int], dict[int, Form]]]
+    ) -> None:
+        """`lists` has the numbers that each stage wants, and the forms of those that it holds."""
+        world, wanted = self.world, {number for theirs, _ in lists for number in theirs}
+        for stage, (_, held) in enumerate(lists):
+            for forms in _messages({n: held[n] for n in sorted(wanted & held.keys())}):
+                if stage == self._stage:
+                    own = [packed(self.local(live[number]), world).view(-1) for number in forms]
+                    world.broadcast(_joined(own), "pipeline", None, stage).wait()
+                    continue
+                for number, tensor in zip(forms, self._receive(forms, stage), strict=True):
+                    if number in live:
+                        become(live[number], unpacked(tensor, forms[number]), world)
+
+    def _receive(self, forms: dict[int, Form], stage: int) -> list[Tensor]:
+        """Tensors with memory of their own, since a view would keep or save all the others."""
+        world = self.world
+        rooms = [room(form, world) for form in forms.values()]
+        flat = [tensor.view(-1) for tensor in rooms]
+        message = world.broadcast(_joined(flat), "pipeline", None, stage).wait()
+        for own, part in zip(flat, message.split(list(map(len, flat))), strict=True):
+            own.copy_(part)
+        return rooms
 
     def forget(self) -> None:
         self.agreement.forget()
@@ -162,6 +182,19 @@ class Values:
         as_now = arguments.with_tensors(map(_as_it_is_now, arguments.tensors))
         self._postponed[result] = _Postponed(func, *as_now)
         return result
+
+
+def _messages(forms: dict[int, Form]) -> list[dict[int, Form]]:
+    """Small tensors of one type travel together, as all that a window has logged."""
+    found: dict[object, dict[int, Form]] = {}
+    for number, form in forms.items():
+        key = form.dtype if prod(form.shape) <= _SMALL else number
+        found.setdefault(key, {})[number] = form
+    return list(found.values())
+
+
+def _joined(flat: list[Tensor]) -> Tensor:
+    return torch.cat(flat) if flat[1:] else flat[0]
 
 
 def _is_hidden(tensor: Tensor) -> bool:
