@@ -133,7 +133,7 @@ class LastStage(Llama):
 
 
 def last_stage_alone(size, batches, clock, device):
-    """What Lightning takes for the busier stage's work, with no pipeline and nothing to wait for."""
+    """What Lightning takes for the busier stage's work, with nothing to send or wait for."""
     own = torch.device(device, dist.get_rank()) if device == "cuda" else torch.device(device)
     trainer = trainer_with(SingleDeviceStrategy(own), clock, device, devices=1)
     trainer.fit(LastStage(size), DataLoader(batches, batch_size=None))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -66,6 +67,7 @@ class Block:
         """For modules and parameters that have been replaced."""
         self._named = list(self.module.named_modules())
         modules = [module for _, module in self._named]
+        self._hook_tables = [module._forward_hooks for module in modules]
         if not arguments.are_same(modules, self.modules):
             self.modules, self._attributes = modules, arguments.Attributes(modules)
         tables = [module._parameters.values() for module in self.modules]
@@ -137,8 +139,7 @@ class Block:
     def _users_hooks(self) -> list[_Hook]:
         return [
             _Hook(name, module, key, hook)
-            for name, module in self._named
-            if module._forward_hooks
+            for name, module in compress(self._named, self._hook_tables)
             for key, hook in module._forward_hooks.items()
             if not (getattr(hook, "__module__", None) or "").startswith("shardtrain.parallel.")
         ]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 import torch
@@ -20,6 +21,7 @@ from shardtrain.plan.schedule import Action, Cursor, Schedule
 from shardtrain.tensor.sharded import Sharded
 from shardtrain.trees import Tree
 
+_STATE = attrgetter("shard.version", "requires_grad")
 _UNFINISHED_GRADIENT_SENDS = 2  # backwards; a neighbour needs nothing newer to take an older one's
 
 
@@ -182,7 +184,7 @@ class Executor:
 
     def _weights(self) -> list[tuple[int, bool]]:
         with _torch.without_function_handlers():
-            return [(p.shard.version, p.requires_grad) for p in self._parameters]
+            return list(map(_STATE, self._parameters))
 
     def _check_weights(self, batch: MicroBatch) -> None:
         if (weights := self._weights()) == batch.weights:
