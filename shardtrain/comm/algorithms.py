@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.polled import Polled
 from shardtrain.comm.world import Op, Sizes
 
 Started = tuple[list[Any], Callable[[], Tensor]]
@@ -64,13 +65,17 @@ class NativeOnGloo(Native):
         works, result = super().reduce_scatter(group, whole, sizes)
         if sizes is not None:
             return works, result
+        is_cpu = whole.is_cpu
 
         def finish() -> Tensor:
-            works[0].wait()
+            work = works.pop()  # freed on this thread, where torch's profiler sees it
+            if not is_cpu:
+                work.wait()
             return result()
 
-        # Gloo cannot wait for this one in short turns. A barrier shows that all ranks started it.
-        return [dist.barrier(group, async_op=True)], finish
+        # Gloo cannot wait for this one in short turns. Its wait copies the result, which on a card
+        # must be in the caller's stream, so there a barrier shows that all ranks have started it.
+        return [Polled(works[0]) if is_cpu else dist.barrier(group, async_op=True)], finish
 
 
 class Pairwise(Native):

@@ -1,4 +1,4 @@
-"""Lets a wait for a send or receive on Gloo be given up.
+"""Lets a wait for a send, a receive or a reduce-scatter on Gloo be given up.
 
 Gloo's own wait with a timeout would close the connection, so another thread waits without one.
 """
@@ -8,6 +8,7 @@ import threading
 from datetime import timedelta
 from queue import SimpleQueue
 
+import torch
 import torch.distributed as dist
 
 _idle: list[SimpleQueue["Polled"]] = []  # a queue for each thread that has nothing to wait for
@@ -51,5 +52,6 @@ class Polled:
 
 
 def _serve(queue: SimpleQueue[Polled]) -> None:
-    while True:
-        queue.get()._see_through(queue)
+    with torch.inference_mode():  # a wait may write its result into a tensor of that mode
+        while True:
+            queue.get()._see_through(queue)
