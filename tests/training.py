@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from shardtrain import ShardedStrategy, full_state_dict
-from shardtrain.comm.real import join_world
+from shardtrain.comm.joining import join_world
 from shardtrain.plan.config import load_config
 
 

@@ -16,7 +16,7 @@ from shardtrain.cli.metrics_file import LogBeforeSaving
 from shardtrain.cli.progress import StepBar
 from shardtrain.cli.restarts import move_to_fresh_store
 from shardtrain.comm import network
-from shardtrain.comm.real import leave_at_exit
+from shardtrain.comm.joining import leave_at_exit
 from shardtrain.errors import ConfigError
 from shardtrain.plan.build import make_plan
 from shardtrain.plan.config import load_config

@@ -1,6 +1,5 @@
 """One process per rank, over NCCL or Gloo."""
 
-import atexit
 import ctypes
 import math
 import pickle
@@ -36,7 +35,6 @@ from shardtrain.comm.world import (
     World,
     bytes_of,
 )
-from shardtrain.errors import ShardingError
 from shardtrain.patching import patched
 from shardtrain.plan.mesh import AMONG_PEERS, SPANS, Axis, Mesh, MeshCoord
 
@@ -56,44 +54,6 @@ _TYPES_OF_EVERY_BACKEND = {
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
     torch.uint8, torch.int32, torch.int64,
 }  # fmt: skip
-_worlds: dict[tuple[object, ...], "RealWorld"] = {}
-
-
-def join_world(
-    mesh: Mesh, device: torch.device, *, native: bool = False, timeout: timedelta = DEFAULT_TIMEOUT
-) -> "RealWorld":
-    """The world on the default process group. Groups are costly, so Trainers share them."""
-    key = (dist.group.WORLD, mesh, device, native, timeout)
-    if key not in _worlds or _worlds[key].failed:
-        leave_at_exit()
-        if key in _worlds:
-            _worlds[key].close()
-        _worlds[key] = RealWorld(mesh, device, native=native, timeout=timeout)
-    return _worlds[key]
-
-
-def refuse_after_abort() -> None:
-    """Torch would name the next groups as it did the last, and find their dead ids in its store."""
-    if not dist.is_initialized() and any(w.failed and not w._on_gloo for w in _worlds.values()):
-        raise ShardingError(
-            "NCCL was aborted after an earlier failure, so this process cannot train again. Start"
-            " the job anew, from its last checkpoint."
-        )
-
-
-def leave_at_exit() -> None:
-    """Destroy all process groups when the program ends, before the exit handlers so far."""
-    atexit.unregister(_leave_worlds)
-    atexit.register(_leave_worlds)
-
-
-def _leave_worlds() -> None:
-    failed = any(world.failed for world in _worlds.values())
-    while _worlds:
-        _worlds.popitem()[1].close()
-    if dist.is_initialized() and not failed:
-        dist.destroy_process_group()
-    gloo_threads.wait_until_idle()
 
 
 class RealWorld(World):
@@ -108,10 +68,10 @@ class RealWorld(World):
         super().__init__(mesh, device, (self._coord,))
         backend = str(dist.get_backend())
         self._fake = backend == "fake"
-        self._on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
+        self.on_gloo = not self._fake and (device.type == "cpu" or "nccl" not in backend)
         on_gloo = NativeOnGloo if native else Pairwise
-        self._algorithms = on_gloo() if self._on_gloo else Native()
-        is_tuned = self._on_gloo and not native
+        self._algorithms = on_gloo() if self.on_gloo else Native()
+        is_tuned = self.on_gloo and not native
         self._making = gloo_threads.never_preempting if is_tuned else nullcontext
         # CUDA's allocator keeps freed blocks itself.
         self.pool = BufferPool(device, recycles=device.type == "cpu" and not self._fake)
@@ -122,14 +82,14 @@ class RealWorld(World):
         self._reducers = self._groups | {
             axis: self._group(axis, "reducing")
             for axis in _GRADIENT_AXES
-            if axis in self._groups and not self._on_gloo
+            if axis in self._groups and not self.on_gloo
         }
         self._connected: set[dist.ProcessGroup] = set()
         self._links: StageLinks | None = None
         if mesh.pipeline > 1 and not self._fake:
             patience = timeout + GROUP_MARGIN
             with self._making():
-                self._links = StageLinks(mesh, device, patience, on_gloo=self._on_gloo)
+                self._links = StageLinks(mesh, device, patience, on_gloo=self.on_gloo)
         self._hosts: Hosts | None = None
         if self._groups and not self._fake:
             prefix = f"shardtrain/{self._groups['world'].group_name}"
@@ -295,7 +255,7 @@ class RealWorld(World):
     def _pending(self, works: Sequence[Any], result: Callable[[], Tensor]) -> Pending[Tensor]:
         def finish() -> Tensor:
             for work in works:
-                if self._on_gloo:
+                if self.on_gloo:
                     self._wait_for_gloo(work)
                 elif work is not None:
                     work.wait()  # orders the streams; the host goes on
@@ -405,10 +365,10 @@ class RealWorld(World):
     def _with_neighbour(self, tensor: Tensor, direction: int, *, sends: bool) -> Pending[Tensor]:
         if self._links is None or not tensor.numel():
             return Pending.done(tensor)
-        if self._on_gloo and tensor.is_cuda:  # which sends only from the host's memory
+        if self.on_gloo and tensor.is_cuda:  # which sends only from the host's memory
             on_host = self._with_neighbour(tensor.cpu(), direction, sends=sends)
             return on_host.then((lambda _: tensor) if sends else tensor.copy_)
         return self._in_pairs(self._links.start(bytes_of(tensor), direction, sends=sends), tensor)
 
     def _in_pairs(self, works: list[dist.Work], into: Tensor) -> Pending[Tensor]:
-        return self._pending(list(map(Polled, works)) if self._on_gloo else works, lambda: into)
+        return self._pending(list(map(Polled, works)) if self.on_gloo else works, lambda: into)

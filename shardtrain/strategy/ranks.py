@@ -19,7 +19,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardtrain.comm import network
-from shardtrain.comm.real import GROUP_MARGIN, join_world, refuse_after_abort
+from shardtrain.comm.joining import join_world, refuse_after_abort
+from shardtrain.comm.real import GROUP_MARGIN
 from shardtrain.comm.world import World
 from shardtrain.errors import ConfigError
 from shardtrain.plan.config import ShardingConfig
