@@ -215,5 +215,5 @@ def keeps_what_ddp_keeps():
 
 
 def test_small_tensors_that_a_window_keeps_travel_together(ranks):
-    """One message for each stage and type, and one for each large tensor."""
-    assert ranks(2, keeps_what_ddp_keeps) == [1 + 3 + 3] * 2
+    """One message for each stage, and one for each large tensor."""
+    assert ranks(2, keeps_what_ddp_keeps) == [2 + 3] * 2

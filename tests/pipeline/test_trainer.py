@@ -259,7 +259,28 @@ def with_a_loss_scaler():
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("job", [in_bf16, in_true_half_precision, with_a_loss_scaler])
+class InHalves(Stepping):
+    def forward(self, x):
+        output = super().forward(x)
+        return [(output + x[:, start:][:, :3].half()).half() for start in (0, 3)]
+
+    def predict_step(self, x, batch_idx):
+        return self(x)
+
+
+def with_a_type_that_autocast_would_not_join():
+    def predicted(strategy):
+        torch.manual_seed(0)
+        trainer = quiet_trainer(strategy, precision="bf16-mixed")
+        return trainer.predict(InHalves(None), batches(vectors, 2, 0))
+
+    torch.testing.assert_close(predicted(TWO), predicted(DDPStrategy()))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [in_bf16, in_true_half_precision, with_a_loss_scaler, with_a_type_that_autocast_would_not_join],
+)
 def test_mixed_precision(ranks, job):
     ranks(2, job)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from shardtrain.comm.world import World
+from shardtrain.comm.world import World, bytes_of
 from shardtrain.parallel.pipeline.agreement import Agreement
 from shardtrain.parallel.pipeline.forms import Arguments, Form, Predictor, written_by
 from shardtrain.parallel.pipeline.identity import ByIdentity
@@ -145,7 +145,7 @@ class Values:
         for stage, (_, held) in enumerate(lists):
             for forms in _messages({n: held[n] for n in sorted(wanted & held.keys())}):
                 if stage == self._stage:
-                    own = [packed(self.local(live[number]), world).view(-1) for number in forms]
+                    own = [_bytes(packed(self.local(live[number]), world)) for number in forms]
                     world.broadcast(_joined(own), "pipeline", None, stage).wait()
                     continue
                 for number, tensor in zip(forms, self._receive(forms, stage), strict=True):
@@ -156,7 +156,7 @@ class Values:
         """Tensors with memory of their own, since a view would keep or save all the others."""
         world = self.world
         rooms = [room(form, world) for form in forms.values()]
-        flat = [tensor.view(-1) for tensor in rooms]
+        flat = list(map(_bytes, rooms))
         message = world.broadcast(_joined(flat), "pipeline", None, stage).wait()
         for own, part in zip(flat, message.split(list(map(len, flat))), strict=True):
             own.copy_(part)
@@ -185,12 +185,13 @@ class Values:
 
 
 def _messages(forms: dict[int, Form]) -> list[dict[int, Form]]:
-    """Small tensors of one type travel together, as all that a window has logged."""
-    found: dict[object, dict[int, Form]] = {}
-    for number, form in forms.items():
-        key = form.dtype if prod(form.shape) <= _SMALL else number
-        found.setdefault(key, {})[number] = form
-    return list(found.values())
+    """Small tensors travel together, such as all that a window has logged."""
+    small = {number: form for number, form in forms.items() if prod(form.shape) <= _SMALL}
+    return [*filter(None, [small]), *({n: form} for n, form in forms.items() if n not in small)]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return bytes_of(tensor) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
 def _joined(flat: list[Tensor]) -> Tensor:
