@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from shardtrain import _torch
 from shardtrain.comm.simulated import SimulatedWorld
-from shardtrain.comm.world import World
+from shardtrain.comm.world import World, concatenated
 from shardtrain.plan.mesh import Axis
 
 
@@ -122,7 +122,7 @@ def _exchanged(world: SimulatedWorld, exchanges: list[Exchange]) -> list[Tensor]
         ]
         for rank, own in zip(group, zip(*parts, strict=True), strict=True):
             assert list(map(len, own)) == list(exchanges[rank].received)
-            arrived[rank] = torch.cat(own)
+            arrived[rank] = concatenated(own)
     return [arrived[rank] for rank in range(len(exchanges))]
 
 

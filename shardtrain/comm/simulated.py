@@ -13,7 +13,16 @@ from typing_extensions import override
 
 from shardtrain import _torch, trees
 from shardtrain.comm.algorithms import COMBINE
-from shardtrain.comm.world import Counts, Member, Op, Pending, RandomState, Sizes, World
+from shardtrain.comm.world import (
+    Counts,
+    Member,
+    Op,
+    Pending,
+    RandomState,
+    Sizes,
+    World,
+    concatenated,
+)
 from shardtrain.errors import OutOfStepError, ShardingError
 from shardtrain.plan.mesh import Axis, Mesh, MeshCoord
 
@@ -169,7 +178,9 @@ class SimulatedWorld(World):
 
     @override
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
-        return Pending.done(self._by_group(axis, lambda own: [torch.cat(own) for _ in own], local))
+        return Pending.done(
+            self._by_group(axis, lambda own: [concatenated(own) for _ in own], local)
+        )
 
     @override
     def _reduce_scatter(self, whole: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
@@ -205,7 +216,7 @@ class SimulatedWorld(World):
     ) -> Pending[Tensor]:
         def collective(tensors: list[Tensor], sent: list[list[int]]) -> list[Tensor]:
             parts = [own.split_with_sizes(sizes) for own, sizes in zip(tensors, sent, strict=True)]
-            return [torch.cat(arriving) for arriving in zip(*parts, strict=True)]
+            return [concatenated(arriving) for arriving in zip(*parts, strict=True)]
 
         return Pending.done(self._by_group(axis, collective, tensor, sent))
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
@@ -12,7 +11,7 @@ from shardtrain import _torch, trees
 from shardtrain.comm.algorithms import COMBINE
 from shardtrain.comm.mailboxes import Mailboxes
 from shardtrain.comm.simulated import SimulatedWorld
-from shardtrain.comm.world import Counts, Op, Pending, Sizes
+from shardtrain.comm.world import Counts, Op, Pending, Sizes, concatenated
 from shardtrain.errors import OutOfStepError
 from shardtrain.plan.mesh import AMONG_PEERS, SPANS, Axis, Mesh
 
@@ -124,7 +123,7 @@ class SimulatedStage(SimulatedWorld):
         if not self._spans_stages(axis):
             return own
         found = self._exchange(own.wait())
-        return found.then(lambda parts: self.each(lambda at, own: torch.cat(own), parts))
+        return found.then(lambda parts: self.each(lambda at, own: concatenated(own), parts))
 
     @override
     def send_to_stage(self, tensor: Tensor, direction: int) -> Pending[Tensor]:

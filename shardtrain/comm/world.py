@@ -336,6 +336,12 @@ class World(ABC):
         """Tell the other ranks that this one has failed, unless they all have."""
 
 
+def concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, which under the CPU's autocast would refuse any other half type than its own."""
+    with torch.autocast("cpu", enabled=False):
+        return torch.cat(list(tensors), dim)
+
+
 def bytes_of(tensor: Tensor) -> Tensor:
     """Of a contiguous tensor, since neither backend takes every dtype."""
     flat = tensor.view(-1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.comm.tags import Routing
-from shardtrain.comm.world import World
+from shardtrain.comm.world import World, concatenated
 from shardtrain.plan.layout import TensorCut
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.kept import kept
@@ -100,7 +100,7 @@ class _ScatterToTP(torch.autograd.Function):
 
         def take(at: MeshCoord, whole: Tensor) -> Tensor:
             spans = cut.spans[cut.slice_of(at)]
-            return torch.cat([whole.narrow(dim, *span) for span in spans], dim)
+            return concatenated([whole.narrow(dim, *span) for span in spans], dim)
 
         return cast(Tensor, world.each(take, tensor))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.comm.tags import NewBuffers
-from shardtrain.comm.world import Counts, World
+from shardtrain.comm.world import Counts, World, concatenated
 from shardtrain.init.starting import fill_other_tensors
 from shardtrain.plan.mesh import MeshCoord
 from shardtrain.tensor.sharded import Sharded
@@ -73,7 +73,7 @@ class Buffers:
             if name not in self._own and _kind(buffer := table[key]) and buffer.numel():
                 by_dtype.setdefault(buffer.dtype, {})[buffer] = None
         for dtype, buffers in by_dtype.items():
-            flat = torch.cat([buffer.reshape(-1).to(world.device) for buffer in buffers])
+            flat = concatenated([buffer.reshape(-1).to(world.device) for buffer in buffers])
             tag = f"sharing {len(flat)} buffer elements of {dtype}"
             world.each(_overwrite, list(buffers), world.broadcast(flat, "world", tag).wait())
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
-from shardtrain.comm.world import World
+from shardtrain.comm.world import World, concatenated
 from shardtrain.errors import ShardingError
 from shardtrain.parallel.pipeline.meeting import Topic
 from shardtrain.tensor import write_check
@@ -105,8 +105,7 @@ class Agreement:
 
 
 def _add(at: object, total: Tensor | int, tensors: list[Tensor], device: torch.device) -> Tensor:
-    with torch.autocast(tensors[0].device.type, enabled=False):  # which refuses other half types
-        tensor = torch.cat([one.reshape(-1) for one in tensors]) if tensors[1:] else tensors[0]
+    tensor = concatenated([one.reshape(-1) for one in tensors]) if tensors[1:] else tensors[0]
     if tensor.is_floating_point():  # a mask's minus infinity would drown all else
         tensor = (tensor.float() if tensor.dtype == torch.float16 else tensor).clamp(-1e9, 1e9)
     return total + write_check.fingerprint(at, tensor, device)
