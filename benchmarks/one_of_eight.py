@@ -7,6 +7,7 @@ It prints JSON: the step's seconds and the allocator's peak, or the dry run's pr
 
 import argparse
 import json
+import os
 import time
 from functools import partial
 from statistics import median
@@ -69,7 +70,9 @@ def main():
     options = parser.parse_args()
     size = SMALL if options.small else FULL
     found = predicted(size) if options.name == "prediction" else measured(options.name, size)
-    print(json.dumps({"model": str(size), **found}))
+    print(json.dumps({"model": str(size), **found}), flush=True)
+    if options.name == "FSDP2":  # its process can abort in an orderly exit; ours must get through
+        os._exit(0)
 
 
 if __name__ == "__main__":
