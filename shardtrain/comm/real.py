@@ -288,8 +288,7 @@ class RealWorld(World):
     def _all_gather(self, local: Tensor, axis: Axis, sizes: Sizes) -> Pending[Tensor]:
         if local.dtype not in _TYPES_OF_EVERY_BACKEND:
             dtype, in_bytes = local.dtype, sizes and [size * local.itemsize for size in sizes]
-            data = local.view(torch.uint8) if len(local) else local.new_empty(0, dtype=torch.uint8)
-            joined = self._all_gather(data, axis, in_bytes)
+            joined = self._all_gather(bytes_of(local), axis, in_bytes)
             return joined.then(lambda whole: whole.view(dtype) if len(whole) else whole.to(dtype))
         whole = local.new_empty(len(local) * self.mesh.size(axis) if sizes is None else sum(sizes))
         return self._pending(*self._algorithms.all_gather(self._groups[axis], local, whole, sizes))

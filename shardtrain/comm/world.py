@@ -347,4 +347,4 @@ def bytes_of(tensor: Tensor) -> Tensor:
     flat = tensor.view(-1)
     if len(flat) == 1:  # which counts as contiguous with any stride
         flat = flat.as_strided((1,), (1,))
-    return flat.view(torch.uint8) if len(flat) else tensor
+    return flat.view(torch.uint8) if len(flat) else flat.new_empty(0, dtype=torch.uint8)

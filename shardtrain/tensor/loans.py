@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardtrain import _torch
+from shardtrain.comm.world import bytes_of
 from shardtrain.tensor.shard import LocalShard, local_part
 
 ADDRESSES = [
@@ -148,7 +149,7 @@ def _drop(shards: list[LocalShard], *, with_addresses: bool) -> None:
 
 
 def _as_bytes(at: object, local: Tensor) -> Tensor:
-    return local.view(torch.uint8) if len(local) else local.new_empty(0, dtype=torch.uint8)
+    return bytes_of(local)
 
 
 def _merge(at: object, local: Tensor, before: Tensor, now: Tensor) -> Tensor:

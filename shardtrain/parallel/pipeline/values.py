@@ -101,10 +101,10 @@ class Values:
         args, kwargs = arguments.with_tensors(map(self.local, arguments.tensors))
         return cast(Tensor, func(*args, **kwargs))
 
-    def share(self, tensor: Tensor | None, form: Form, stage: int, tag: str | None) -> Tensor:
+    def share(self, tensor: Tensor, form: Form, stage: int, tag: str) -> Tensor:
         """A copy on every stage, for which all wait."""
         with torch.no_grad():
-            if tensor is not None and stage == self._stage:
+            if stage == self._stage:
                 data = packed(self.local(tensor), self.world)
             else:
                 data = room(form, self.world)
@@ -145,7 +145,7 @@ class Values:
         for stage, (_, held) in enumerate(lists):
             for forms in _messages({n: held[n] for n in sorted(wanted & held.keys())}):
                 if stage == self._stage:
-                    own = [_bytes(packed(self.local(live[number]), world)) for number in forms]
+                    own = [bytes_of(packed(self.local(live[number]), world)) for number in forms]
                     world.broadcast(_joined(own), "pipeline", None, stage).wait()
                     continue
                 for number, tensor in zip(forms, self._receive(forms, stage), strict=True):
@@ -156,7 +156,7 @@ class Values:
         """Tensors with memory of their own, since a view would keep or save all the others."""
         world = self.world
         rooms = [room(form, world) for form in forms.values()]
-        flat = list(map(_bytes, rooms))
+        flat = list(map(bytes_of, rooms))
         message = world.broadcast(_joined(flat), "pipeline", None, stage).wait()
         for own, part in zip(flat, message.split(list(map(len, flat))), strict=True):
             own.copy_(part)
@@ -188,10 +188,6 @@ def _messages(forms: dict[int, Form]) -> list[dict[int, Form]]:
     """Small tensors travel together, such as all that a window has logged."""
     small = {number: form for number, form in forms.items() if prod(form.shape) <= _SMALL}
     return [*filter(None, [small]), *({n: form} for n, form in forms.items() if n not in small)]
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return bytes_of(tensor) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
 def _joined(flat: list[Tensor]) -> Tensor:
