@@ -160,11 +160,14 @@ def dropout_and_noise():
         noises.append((torch.rand(()).item(), random.random(), np.random.rand()))
         return output.square().mean()
 
-    def part(trainer, *_):
-        """Between two windows, one generator after the other goes its own way on each stage."""
-        [torch.manual_seed, random.seed, np.random.seed][trainer.global_step](dist.get_rank())
+    seeders = [torch.manual_seed, random.seed, np.random.seed]
 
-    callbacks = [LambdaCallback(on_before_optimizer_step=part)]
+    def part(*_):
+        """Before each of the three windows, another generator goes its own way on each stage."""
+        if seeders:
+            seeders.pop()(dist.get_rank())
+
+    callbacks = [LambdaCallback(on_train_start=part, on_before_optimizer_step=part)]
     train(partial(Stepping, step, Dropping), vectors, TWO, tensor=2, callbacks=callbacks, **WINDOWS)
     return noises, Dropping.masks
 
